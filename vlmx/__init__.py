@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vlmx.backends.local.backend import LocalModel as LocalModel
     from vlmx.benchmarks.custom import Custom as Custom
-    from vlmx.benchmarks.manifests import load_manifest as load_manifest
+    from vlmx.benchmarks.slices.manifests import load_manifest as load_manifest
     from vlmx.core.errors import ItemError as ItemError
     from vlmx.core.errors import UsageError as UsageError
     from vlmx.core.protocols import Backend as Backend
@@ -26,15 +26,15 @@ if TYPE_CHECKING:
     from vlmx.core.settings import Settings as Settings
     from vlmx.reuse.planner import BlockPlanner as BlockPlanner
     from vlmx.runs.evaluate import evaluate as evaluate
-    from vlmx.runs.folder import Run as Run
-    from vlmx.runs.folder import load_run as load_run
+    from vlmx.runs.folder.files import Run as Run
+    from vlmx.runs.folder.files import load_run as load_run
     from vlmx.runs.loop import RunOptions as RunOptions
 
 # Imported on first use, so that `--help` and the decoder's process start quickly.
 _PUBLIC = {
     "backends.local.backend": ["LocalModel"],
     "benchmarks.custom": ["Custom"],
-    "benchmarks.manifests": ["load_manifest"],
+    "benchmarks.slices.manifests": ["load_manifest"],
     "core.errors": ["ItemError", "UsageError"],
     "core.protocols": ["Backend", "BackendInfo", "Benchmark", "BenchmarkInfo", "Footage", "Planner"],
     "core.records": ["Clip", "Item", "Outcome", "Prediction", "Prompt", "Query", "View"],
@@ -42,7 +42,7 @@ _PUBLIC = {
     "core.settings": ["Settings"],
     "reuse.planner": ["BlockPlanner"],
     "runs.evaluate": ["evaluate"],
-    "runs.folder": ["Run", "load_run"],
+    "runs.folder.files": ["Run", "load_run"],
     "runs.loop": ["RunOptions"],
 }
 

@@ -7,13 +7,13 @@ import pytest
 import yaml
 
 from tests.support.scripted import Scripted, run
-from vlmx.analysis.choosing import Rule, choose_policy
 from vlmx.analysis.entries import read_entries
-from vlmx.cli.holdout_command import holdout_overrides, shipped_options
+from vlmx.analysis.policy.choosing import Rule, choose_policy
+from vlmx.cli.verbs.holdout_command import holdout_overrides, shipped_options
 from vlmx.core.errors import UsageError
 from vlmx.core.selection import Manifest
-from vlmx.runs.finding import find_runs
-from vlmx.runs.folder import load_run
+from vlmx.runs.folder.files import load_run
+from vlmx.runs.folder.finding import find_runs
 
 
 @pytest.fixture

@@ -10,16 +10,16 @@ from PIL import Image
 
 from tests.support.scripted import Replies, choice_row, run, write_table
 from tests.support.videos import frame_number
-from vlmx.analysis import figures, tables
 from vlmx.analysis.entries import read_entries
-from vlmx.analysis.escaping import csv_cell, latex_text
-from vlmx.analysis.sections import divide
-from vlmx.analysis.thumbnails import Thumbnails, tinted
-from vlmx.analysis.timelines import timelines
+from vlmx.analysis.report import figures, tables
+from vlmx.analysis.report.escaping import csv_cell, latex_text
+from vlmx.analysis.report.sections import divide
+from vlmx.analysis.report.thumbnails import Thumbnails, tinted
+from vlmx.analysis.report.timelines import timelines
 from vlmx.core.records import Frame
 from vlmx.core.selection import Manifest
-from vlmx.runs.finding import find_runs
-from vlmx.runs.folder import load_run, write_results, write_start
+from vlmx.runs.folder.files import load_run, write_results, write_start
+from vlmx.runs.folder.finding import find_runs
 from vlmx.video.decoder import Decoder
 
 

@@ -5,7 +5,7 @@ import pytest
 from tests.support.videos import frame_number, full_decode, numbered_picture
 from vlmx.assets.language_table import LanguageTable
 from vlmx.assets.provenance import Provenance
-from vlmx.assets.sources import Job
+from vlmx.assets.sources import Fetch
 from vlmx.assets.video_folder import VideoFolder
 
 SHARDS, EPISODES_PER_SHARD = 18, 20
@@ -39,7 +39,7 @@ def test_episodes_are_numbered_in_the_interleaved_order(dataset, tmp_path, caplo
     wanted = {name: videos / name for name in (f"language_table/video_{index}.mp4" for index in first_frames)}
     folder = VideoFolder(videos, wanted, Provenance(videos.parent))
     source = LanguageTable(name="language_table", url=str(dataset), video_ids=frozenset(wanted))
-    source.fetch(Job(videos=folder, downloads=videos.parent / "downloads"))
+    source.fetch(Fetch(videos=folder, downloads=videos.parent / "downloads"))
     assert not folder.missing
     for path, first in zip(wanted.values(), first_frames.values(), strict=True):
         assert [frame_number(picture) for picture in full_decode(path)] == [first, first + 1, first + 2]

@@ -8,8 +8,8 @@ import openpyxl
 import pytest
 
 from tests.support.miniatures import parquet
-from vlmx.benchmarks import tables, workbook
 from vlmx.benchmarks.custom import Custom
+from vlmx.benchmarks.tables import reading, workbook
 from vlmx.core.errors import UsageError
 from vlmx.core.records import Clip, View
 
@@ -253,7 +253,7 @@ def test_what_a_spreadsheet_made_of_a_time_is_refused(load, value, number_format
     ("limit", "message"), [("MAX_TABLE_ROWS", "more than 1 rows"), ("MAX_TABLE_BYTES", "over the limit")]
 )
 def test_limits(load, monkeypatch, name, limit, message):
-    monkeypatch.setattr(tables, limit, 1)
+    monkeypatch.setattr(reading, limit, 1)
     with pytest.raises(UsageError, match=message):
         load(SAVED_FORMS[name](), name).items()
 

@@ -8,7 +8,7 @@ from tests.support import miniatures
 from tests.support.command_line import call  # noqa: F401
 from tests.support.fake_hub import hub  # noqa: F401
 from tests.support.miniatures import MVP_LICENCES, video, write_files
-from vlmx.cli import fetch as fetch_verb
+from vlmx.cli.verbs import fetch as fetch_verb
 
 # ruff: noqa: F811
 

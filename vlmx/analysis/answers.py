@@ -11,8 +11,8 @@ import numpy as np
 
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Row
-from vlmx.runs.describe import digest
-from vlmx.runs.folder import Run
+from vlmx.runs.folder.describe import digest
+from vlmx.runs.folder.files import Run
 from vlmx.scoring.rows import FOUND_IOU, arm_score
 from vlmx.scoring.statistics import Stratum
 from vlmx.scoring.tally import unit_of

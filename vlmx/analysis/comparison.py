@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from vlmx.analysis.answers import FAILED, Answer, Arm, headline_strata, is_imported, mean_of, read_arms, strata_of
 from vlmx.core.errors import UsageError
-from vlmx.runs.folder import Run
-from vlmx.runs.record import differing_settings
+from vlmx.runs.folder.files import Run
+from vlmx.runs.folder.record import differing_settings
 from vlmx.scoring.statistics import difference_interval, score_interval, units_to_tell
 
 UNCORRECTED = "Each interval is 95% by itself. They are not corrected for multiplicity, so one in 20 misses by chance."

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from vlmx.analysis.answers import Arm, is_imported, read_arms
 from vlmx.analysis.wording import coverage_text
 from vlmx.core.records import Row
-from vlmx.runs.describe import digest
-from vlmx.runs.folder import Run
+from vlmx.runs.folder.describe import digest
+from vlmx.runs.folder.files import Run
 
 Role = Literal["policy", "dense", "control", "identity"]
 

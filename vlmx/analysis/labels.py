@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vlmx.analysis.entries import Entry
-from vlmx.analysis.front import grouped
+from vlmx.analysis.policy.front import grouped
 
 _PHRASES = {
     "statistic": "{}",

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
-class Job:
+class Fetch:
     """One benchmark's fetch, as its sources see it."""
 
     videos: VideoFolder
@@ -55,10 +55,10 @@ class Source(ABC):
     """Where to read terms that the user must accept first."""
 
     @abstractmethod
-    def fetch(self, job: Job) -> None: ...
+    def fetch(self, job: Fetch) -> None: ...
 
     @abstractmethod
-    def plan(self, job: Job) -> Iterator[Step]:
+    def plan(self, job: Fetch) -> Iterator[Step]:
         """Write nothing. Videos that the steps are known to bring leave `job.videos.missing`."""
 
 
@@ -87,7 +87,7 @@ class Archives(Source):
     is_bulk: bool = False
     """Far larger than what is wanted of it: always read by range, and not kept if it must come whole."""
 
-    def fetch(self, job: Job) -> None:
+    def fetch(self, job: Fetch) -> None:
         for parts in self._archives(job):
             try:
                 try:
@@ -98,7 +98,7 @@ class Archives(Source):
             except DamagedError as error:  # the other archives may be sound
                 job.videos.note_failure(error)
 
-    def plan(self, job: Job) -> Iterator[Step]:
+    def plan(self, job: Fetch) -> Iterator[Step]:
         for parts in self._archives(job):
             if not self._is_needed(job):
                 continue
@@ -116,7 +116,7 @@ class Archives(Source):
                 copy, is_kept = size or 0, self._keeps(job)
                 yield Step(part.url, "whole archive", size, copy * (1 + is_kept), 0 if is_kept else copy)
 
-    def _plan_members(self, remote: Remote, local: Path | None, job: Job) -> Iterator[Step]:
+    def _plan_members(self, remote: Remote, local: Path | None, job: Fetch) -> Iterator[Step]:
         unpacker = Unpacker(remote, job.videos, self.place, self.convert)
         with unpacker.open_zip(local) as archive:
             wanted = unpacker.wanted_members(archive)
@@ -130,7 +130,7 @@ class Archives(Source):
             transfer_bytes = sum(member.compress_size for member in members)
             yield Step(remote.url, f"{len(wanted):,} video(s) by range", transfer_bytes, size, is_exact=True)
 
-    def _archives(self, job: Job) -> Iterator[Sequence[Remote]]:
+    def _archives(self, job: Fetch) -> Iterator[Sequence[Remote]]:
         if not self._has_work(job):
             return
         origin = self.origin
@@ -141,7 +141,7 @@ class Archives(Source):
             archives = [[_web_file(url + end, origin.file_name + end, job) for end in origin.part_suffixes]]
         yield from (parts for parts in archives if self._has_work(job) and parts[0].url not in job.searched)
 
-    def _take(self, parts: Sequence[Remote], job: Job) -> None:
+    def _take(self, parts: Sequence[Remote], job: Fetch) -> None:
         absent = [part for part in parts if not self._downloaded(part, job)]
         is_needed = self._is_needed(job)
         if absent and _is_zip(parts[0]) and (self._prefers_ranges(job) or not is_needed):
@@ -157,7 +157,7 @@ class Archives(Source):
             self._take_whole(parts, absent, job)
             job.searched.add(parts[0].url)
 
-    def _take_whole(self, parts: Sequence[Remote], absent: Sequence[Remote], job: Job) -> None:
+    def _take_whole(self, parts: Sequence[Remote], absent: Sequence[Remote], job: Fetch) -> None:
         for part in absent:
             part = part if part.size_bytes else probe(part)[0]
             logger.info("Downloading %s (%s).", part.name, format_size(part.size_bytes) if part.size_bytes else "?")
@@ -179,21 +179,21 @@ class Archives(Source):
             for part in absent:
                 (job.downloads / part.name).unlink()
 
-    def _is_needed(self, job: Job) -> bool:
+    def _is_needed(self, job: Fetch) -> bool:
         return not self.video_ids.isdisjoint(job.videos.missing)
 
-    def _has_work(self, job: Job) -> bool:
+    def _has_work(self, job: Fetch) -> bool:
         can_check = self.convert is None and not self.is_fallback
         return self._is_needed(job) or (can_check and not self.video_ids.isdisjoint(job.videos.unchecked))
 
-    def _prefers_ranges(self, job: Job) -> bool:
+    def _prefers_ranges(self, job: Fetch) -> bool:
         return not job.keep_archives and (self.is_bulk or job.is_subset)
 
-    def _keeps(self, job: Job) -> bool:
+    def _keeps(self, job: Fetch) -> bool:
         return not self.is_bulk if job.keep_archives is None else job.keep_archives
 
     @staticmethod
-    def _downloaded(remote: Remote, job: Job) -> Path | None:
+    def _downloaded(remote: Remote, job: Fetch) -> Path | None:
         path = job.downloads / remote.name
         return path if path.is_file() and remote.size_bytes in (None, path.stat().st_size) else None
 
@@ -205,19 +205,19 @@ class LooseFiles(Source):
     origin: OnHub
     place: Place
 
-    def fetch(self, job: Job) -> None:
+    def fetch(self, job: Fetch) -> None:
         for remote, video_id, relative in self._wanted(job):
             download(remote, job.downloads / remote.name)
             with job.videos.staging() as staging:
                 staged = Path(shutil.move(job.downloads / remote.name, staging / remote.name))
                 job.videos.add(video_id, staged, relative, remote, "single file")
 
-    def plan(self, job: Job) -> Iterator[Step]:
+    def plan(self, job: Fetch) -> Iterator[Step]:
         for remote, video_id, _ in self._wanted(job):
             job.videos.missing.discard(video_id)
             yield Step(remote.url, "single file", remote.size_bytes, remote.size_bytes or 0, is_exact=True)
 
-    def _wanted(self, job: Job) -> Iterator[tuple[Remote, str, str]]:
+    def _wanted(self, job: Fetch) -> Iterator[tuple[Remote, str, str]]:
         if not self.video_ids.isdisjoint(job.videos.missing):
             for remote in hub_files(self.origin.repo_id, [self.origin.pattern], self.origin.revision):
                 placement = self.place(PurePosixPath(remote.path))
@@ -225,7 +225,7 @@ class LooseFiles(Source):
                     yield remote, placement.video_id, placement.path
 
 
-def _web_file(url: str, name: str, job: Job) -> Remote:
+def _web_file(url: str, name: str, job: Fetch) -> Remote:
     return Remote(url=url, path=name, access_remedy=f"Download it in a browser, and save it as {job.downloads / name}.")
 
 

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from vlmx.benchmarks.cells import decimal_mark
-from vlmx.benchmarks.custom_rows import LETTERS, RowReader
 from vlmx.benchmarks.prompts import choice_prompt, grounding_prompt
-from vlmx.benchmarks.tables import TableRow, read_table
+from vlmx.benchmarks.tables.cells import decimal_mark
+from vlmx.benchmarks.tables.custom_rows import LETTERS, RowReader
+from vlmx.benchmarks.tables.reading import TableRow, read_table
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import Benchmark, BenchmarkInfo
 from vlmx.core.records import Item, Prompt, View

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from vlmx.assets.sources import Archives, LooseFiles, OnHub, Source
-from vlmx.benchmarks.cells import as_list
-from vlmx.benchmarks.hub_tables import HubRow, parse_table, relative_video
 from vlmx.benchmarks.prompts import grounding_prompt
-from vlmx.benchmarks.published import PublishedBenchmark
+from vlmx.benchmarks.published.benchmark import PublishedBenchmark
+from vlmx.benchmarks.published.hub_tables import HubRow, parse_table, relative_video
+from vlmx.benchmarks.tables.cells import as_list
 from vlmx.benchmarks.videomme import CHUNKS, VideoMME, place_by_stem
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View

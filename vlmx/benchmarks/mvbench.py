@@ -8,10 +8,10 @@ from typing import Literal
 
 from vlmx.assets.sources import Archives, OnHub, Source
 from vlmx.assets.unpack import Placement
-from vlmx.benchmarks.cells import as_list
-from vlmx.benchmarks.hub_tables import HubRow, index_of_answer, parse_table, relative_video
 from vlmx.benchmarks.prompts import choice_prompt, lettered
-from vlmx.benchmarks.published import Protocol, PublishedBenchmark
+from vlmx.benchmarks.published.benchmark import Protocol, PublishedBenchmark
+from vlmx.benchmarks.published.hub_tables import HubRow, index_of_answer, parse_table, relative_video
+from vlmx.benchmarks.tables.cells import as_list
 from vlmx.core.checks import require_choice
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import BenchmarkInfo

@@ -8,11 +8,11 @@ from pathlib import Path, PurePosixPath
 from typing import ClassVar
 
 from vlmx.assets.sources import Source
-from vlmx.benchmarks.cells import as_list
-from vlmx.benchmarks.hub_tables import HubRow, index_of_answer, parse_table, relative_video, stored_row_count
-from vlmx.benchmarks.mvp_sources import video_sources
 from vlmx.benchmarks.prompts import choice_prompt, lettered
-from vlmx.benchmarks.published import PublishedBenchmark
+from vlmx.benchmarks.published.benchmark import PublishedBenchmark
+from vlmx.benchmarks.published.hub_tables import HubRow, index_of_answer, parse_table, relative_video, stored_row_count
+from vlmx.benchmarks.published.mvp_sources import video_sources
+from vlmx.benchmarks.tables.cells import as_list
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View

@@ -9,10 +9,10 @@ from typing import Literal, get_args
 
 from vlmx.assets.sources import Archives, OnHub, OnWeb, Source, drive_url
 from vlmx.assets.unpack import Placement
-from vlmx.benchmarks.cells import as_list
-from vlmx.benchmarks.hub_tables import HubRow, parse_table, relative_video
 from vlmx.benchmarks.prompts import choice_prompt
-from vlmx.benchmarks.published import Protocol, PublishedBenchmark
+from vlmx.benchmarks.published.benchmark import Protocol, PublishedBenchmark
+from vlmx.benchmarks.published.hub_tables import HubRow, parse_table, relative_video
+from vlmx.benchmarks.tables.cells import as_list
 from vlmx.core.checks import require_choice
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View

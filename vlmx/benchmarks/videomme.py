@@ -8,11 +8,11 @@ from pathlib import Path, PurePosixPath
 
 from vlmx.assets.sources import Archives, OnHub, Source
 from vlmx.assets.unpack import Placement
-from vlmx.benchmarks.cells import as_list
-from vlmx.benchmarks.hub_tables import HubRow, parse_table, relative_video
 from vlmx.benchmarks.prompts import choice_prompt
-from vlmx.benchmarks.published import Protocol, PublishedBenchmark, is_video
+from vlmx.benchmarks.published.benchmark import Protocol, PublishedBenchmark, is_video
+from vlmx.benchmarks.published.hub_tables import HubRow, parse_table, relative_video
 from vlmx.benchmarks.subtitles import Subtitles
+from vlmx.benchmarks.tables.cells import as_list
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View

@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from vlmx.benchmarks.manifests import load_manifest
+from vlmx.benchmarks.slices.manifests import load_manifest
 from vlmx.cli.hydra_errors import explain
 from vlmx.cli.typed import call_checked, checked
 from vlmx.core.errors import UsageError

@@ -14,8 +14,8 @@ from vlmx.backends.device import claim_gpu
 from vlmx.cli.run import JobResult, execute
 from vlmx.cli.terminal import show_progress_messages
 from vlmx.core.errors import UsageError
-from vlmx.runs.folder import write_json
-from vlmx.runs.sweep import cell_folder_name, read_sweep
+from vlmx.runs.folder.files import write_json
+from vlmx.runs.folder.sweep import cell_folder_name, read_sweep
 from vlmx.tracking.mlflow_store import without_secrets
 
 logger = logging.getLogger(__name__)

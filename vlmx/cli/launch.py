@@ -59,8 +59,8 @@ class LaunchCallback(Callback):
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         from vlmx.cli.jobs import REPORTS, name_for
-        from vlmx.runs.folder import writing
-        from vlmx.runs.sweep import begin_sweep
+        from vlmx.runs.folder.files import writing
+        from vlmx.runs.folder.sweep import begin_sweep
 
         self.on_run_start(config)
         launch, folder = _launch.get(), Path(config.hydra.sweep.dir)
@@ -124,7 +124,7 @@ def _job(config: DictConfig) -> None:
 def _close_sweep(launch: _Launch, status: str) -> None:
     from vlmx.cli.config import build_logger
     from vlmx.cli.jobs import reported
-    from vlmx.runs.sweep import cell_folders, close_abandoned
+    from vlmx.runs.folder.sweep import cell_folders, close_abandoned
 
     if launch.config is None or launch.sweep is None:
         return

@@ -70,7 +70,7 @@ def _call_verb(verb: str, statuses: list[int], config: DictConfig) -> None:
 
     # Caught here, or Hydra would add a line of its own.
     try:
-        statuses.append(call_checked(import_module(f"vlmx.cli.{verb}").main, resolved(config)) or 0)
+        statuses.append(call_checked(import_module(f"vlmx.cli.verbs.{verb}").main, resolved(config)) or 0)
     except VlmxError as error:
         print_error(error)
         statuses.append(2 if isinstance(error, UsageError) else 1)

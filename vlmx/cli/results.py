@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vlmx.cli.run import JobResult
 from vlmx.cli.terminal import command, format_table, plain, print_error
-from vlmx.runs.folder import Run, load_run
+from vlmx.runs.folder.files import Run, load_run
 from vlmx.tracking.mlflow_logger import MlflowLogger
 
 # A column appears when some run has a value for it; those of the second kind, a value other than 0.

@@ -13,7 +13,7 @@ from vlmx.cli.config import build_job, build_logger, for_the_record, resolved
 from vlmx.cli.terminal import command
 from vlmx.core.errors import UsageError, VlmxError
 from vlmx.runs.evaluate import Job
-from vlmx.runs.folder import RECORD, load_run, read_record
+from vlmx.runs.folder.files import RECORD, load_run, read_record
 from vlmx.runs.loop import ERROR_STREAK
 from vlmx.tracking.mlflow_logger import TrackingError
 

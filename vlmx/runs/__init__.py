@@ -1,1 +1,1 @@
-"""The run loop and the run folder."""
+"""Running a benchmark, and the folder that records it."""

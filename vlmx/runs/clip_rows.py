@@ -11,9 +11,9 @@ from vlmx.core.errors import ItemError, UsageError, VideoError
 from vlmx.core.protocols import Backend, Benchmark, BenchmarkInfo
 from vlmx.core.records import Clip, Item, Outcome, Prompt, Query, Row, View
 from vlmx.core.settings import Settings
+from vlmx.runs.folder.results_file import encode_row
+from vlmx.runs.folder.rows import unscored_row
 from vlmx.runs.preflight import require_expected_duration
-from vlmx.runs.results_file import encode_row
-from vlmx.runs.rows import unscored_row
 from vlmx.scoring.rows import score_row
 
 logger = logging.getLogger(__name__)

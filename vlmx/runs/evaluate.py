@@ -14,18 +14,25 @@ from vlmx.core.protocols import Backend, BackendInfo, Benchmark, BenchmarkInfo, 
 from vlmx.core.records import Item
 from vlmx.core.selection import Selection
 from vlmx.core.settings import Settings
-from vlmx.runs import folder as run_folder
 from vlmx.runs import preflight
 from vlmx.runs.clip_rows import Examiner
-from vlmx.runs.describe import config_of, items_digest
-from vlmx.runs.environment import describe_environment
-from vlmx.runs.footage import footage_digest, require_same_videos
-from vlmx.runs.holdout import describe_manifest, record_use
+from vlmx.runs.folder import files as run_folder
+from vlmx.runs.folder.describe import config_of, items_digest
+from vlmx.runs.folder.environment import describe_environment
+from vlmx.runs.folder.footage import footage_digest, require_same_videos
+from vlmx.runs.folder.holdout import describe_manifest, record_use
+from vlmx.runs.folder.record import (
+    RunRecord,
+    conflicts,
+    describe_differences,
+    flatten,
+    result_settings,
+    with_environment,
+)
+from vlmx.runs.folder.results_file import read_rows, write_rows
+from vlmx.runs.folder.summary import tally_for
 from vlmx.runs.loop import INTERRUPTED, RunOptions, work_through
-from vlmx.runs.record import RunRecord, conflicts, describe_differences, flatten, result_settings, with_environment
-from vlmx.runs.results_file import read_rows, write_rows
 from vlmx.runs.selection import select_unsharded, shard_of
-from vlmx.runs.summary import tally_for
 
 logger = logging.getLogger(__name__)
 

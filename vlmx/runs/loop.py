@@ -15,10 +15,10 @@ from tqdm import tqdm
 from vlmx.core.checks import require_range
 from vlmx.core.records import Row
 from vlmx.runs.clip_rows import ClipItems, Examiner
-from vlmx.runs.folder import RESULTS, SUMMARY, write_json
-from vlmx.runs.record import RunRecord
-from vlmx.runs.results_file import encode_row
-from vlmx.runs.summary import summarise
+from vlmx.runs.folder.files import RESULTS, SUMMARY, write_json
+from vlmx.runs.folder.record import RunRecord
+from vlmx.runs.folder.results_file import encode_row
+from vlmx.runs.folder.summary import summarise
 from vlmx.scoring.tally import Tally
 
 logger = logging.getLogger(__name__)

@@ -14,21 +14,21 @@ _ENTRY_NAME = re.compile(r"[0-9a-f]{64}")
 _ABANDONED_AFTER_S = 3600
 
 
-class Entry(NamedTuple):
+class StoredFile(NamedTuple):
     last_used: float
     size_bytes: int
     kind: str
     path: Path
 
 
-def entries(root: Path) -> Iterator[Entry]:
+def entries(root: Path) -> Iterator[StoredFile]:
     """The store's own files and no others, so that trimming a mistyped folder deletes nothing."""
     for path in (root / LAYOUT).glob("*/??/*"):
         with suppress(FileNotFoundError):  # another process may be trimming
             status = path.stat()
             abandoned = path.suffix == PARTIAL_SUFFIX and time.time() - status.st_mtime > _ABANDONED_AFTER_S
             if abandoned or _ENTRY_NAME.fullmatch(path.name):
-                yield Entry(status.st_mtime, status.st_size, path.parent.parent.name, path)
+                yield StoredFile(status.st_mtime, status.st_size, path.parent.parent.name, path)
 
 
 def trim(root: Path, max_bytes: float, target_bytes: float) -> int:

@@ -12,9 +12,9 @@ from typing import Any
 from filelock import FileLock
 
 from vlmx.core.errors import UsageError, VlmxError
-from vlmx.runs.folder import CONFIG, RECORD, RESULTS, SUMMARY, Run
+from vlmx.runs.folder.files import CONFIG, RECORD, RESULTS, SUMMARY, Run
+from vlmx.runs.folder.record import FORMAT_VERSION, flatten
 from vlmx.runs.loop import ERROR_STREAK
-from vlmx.runs.record import FORMAT_VERSION, flatten
 from vlmx.tracking.mlflow_store import connected, database_file, resolve_uri, without_secrets
 
 _RUN_TAG, _SWEEP_TAG = "vlmx.run_id", "vlmx.sweep_id"

@@ -19,14 +19,14 @@ _OVERRUN_S = 0.5  # annotations often round a video's end upward
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenFrames:
     """Rising positions in an index, and what the row should be flagged with."""
 
     positions: tuple[int, ...]
     warnings: tuple[str, ...]
 
 
-def choose(index: VideoIndex, clip: Clip, count: int, sampling: Sampling = "uniform") -> Choice:
+def choose(index: VideoIndex, clip: Clip, count: int, sampling: Sampling = "uniform") -> ChosenFrames:
     """At most `count` different frames of the clip. A clip with `focus_s` is always sampled uniformly."""
     require_range("frame_count", count, 1, MAX_FRAME_COUNT)
     require_choice("sampling", sampling, ("uniform", "segment_centres"))
@@ -42,7 +42,7 @@ def choose(index: VideoIndex, clip: Clip, count: int, sampling: Sampling = "unif
         warnings.append(f"The window ends at {clip.end_s:g} s, after the video does ({index.duration_s:.2f} s).")
     if len(positions) < count:
         warnings.append(f"Fewer frames than asked: the clip gives {len(positions)} of {count}.")
-    return Choice(positions, tuple(warnings))
+    return ChosenFrames(positions, tuple(warnings))
 
 
 def positions_at_rate(index: VideoIndex, clip: Clip, fps: float) -> tuple[int, ...]:

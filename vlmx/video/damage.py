@@ -7,13 +7,13 @@ from contextlib import contextmanager
 import av
 import av.logging
 
-from vlmx.video.source import Source
+from vlmx.video.file import VideoFile
 
 _TS_PACKET_BYTES = (188, 192, 204)
 
 
 @contextmanager
-def watched(open_source: Callable[[], Source]) -> Iterator[tuple[Source, Callable[[], bool]]]:
+def watched(open_source: Callable[[], VideoFile]) -> Iterator[tuple[VideoFile, Callable[[], bool]]]:
     """Open a source, with a way to ask whether it has shown damage so far.
 
     A demuxer that skips a broken stretch says so only in FFmpeg's log, which is safe to read while one thread runs.
@@ -34,7 +34,7 @@ def watched(open_source: Callable[[], Source]) -> Iterator[tuple[Source, Callabl
         av.logging.set_level(None)
 
 
-def is_cut_short(source: Source) -> bool:
+def is_cut_short(source: VideoFile) -> bool:
     """Whether the file ends before the bytes that its own header lists. Declared counts and durations often lie."""
     file_bytes = source.path.stat().st_size
     with source.path.open("rb") as file:
@@ -56,7 +56,7 @@ def is_cut_short(source: Source) -> bool:
     return False
 
 
-def frame_check(source: Source) -> Callable[[memoryview], bool] | None:
+def frame_check(source: VideoFile) -> Callable[[memoryview], bool] | None:
     """A test that a packet looks like one shown frame, or None for a codec whose packets need not be."""
     codec, header = source.codec.codec.canonical_name, source.codec.extradata or b""
     match codec:

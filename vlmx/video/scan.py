@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from vlmx.core.errors import VideoError
 from vlmx.video.damage import frame_check, is_cut_short, watched
+from vlmx.video.file import Progress, VideoFile
 from vlmx.video.index import PACKET, VideoIndex, require_frame_count
-from vlmx.video.source import Progress, Source
 from vlmx.video.timeline import MAX_REORDER_FRAMES, constant_fps, repaired_times_s
 
 _STAMPED_FORMATS = ("mov", "matroska", "mpegts", "flv")  # those that record when each frame is shown
@@ -27,7 +27,7 @@ def index_file(path: Path, progress: Progress, *, exact: bool) -> VideoIndex:
 
 def _from_packets(path: Path, progress: Progress) -> VideoIndex | None:
     """None where the packets may not match the frames one for one, and in order."""
-    with watched(lambda: Source(path, progress)) as (source, is_damaged):
+    with watched(lambda: VideoFile(path, progress)) as (source, is_damaged):
         is_frame, may_reorder = frame_check(source), source.codec.has_b_frames
         is_stamped = source.format in _STAMPED_FORMATS or (source.format == "avi" and not may_reorder)
         if is_frame is None or not is_stamped or _is_interlaced(source) or is_cut_short(source):
@@ -58,7 +58,7 @@ def _from_packets(path: Path, progress: Progress) -> VideoIndex | None:
 
 
 def _from_full_decode(path: Path, progress: Progress) -> VideoIndex:
-    with watched(lambda: Source(path, progress)) as (source, is_damaged):
+    with watched(lambda: VideoFile(path, progress)) as (source, is_damaged):
         stamps, packet_stamps, size, last_length = array("d"), array("q"), None, 0
         for packet in chain(source.packets(), [None]):
             if packet is not None and packet.pts is not None and not packet.is_discard:
@@ -84,7 +84,7 @@ def _from_full_decode(path: Path, progress: Progress) -> VideoIndex:
 
 
 def _described(
-    source: Source,
+    source: VideoFile,
     times_s: NDArray[np.float64],
     last_length_ticks: int,
     size: tuple[int, int],
@@ -117,15 +117,15 @@ def _are_display_stamps(stamps: NDArray[np.int64], may_reorder: bool) -> bool:
     return bool(late_by.any()) == may_reorder
 
 
-def _is_interlaced(source: Source) -> bool:
+def _is_interlaced(source: VideoFile) -> bool:
     """Then each field may have a packet of its own."""
     return source.codec.field_order in _INTERLACED_FIELD_ORDERS
 
 
-def _seconds(source: Source, ticks: ArrayLike) -> NDArray[np.float64]:
+def _seconds(source: VideoFile, ticks: ArrayLike) -> NDArray[np.float64]:
     base = source.stream.time_base or 1
     return np.asarray(ticks, np.float64) * base.numerator / base.denominator
 
 
-def _step_s(source: Source) -> float:
+def _step_s(source: VideoFile) -> float:
     return 1 / float(source.stream.guessed_rate or source.stream.average_rate or _FALLBACK_FPS)

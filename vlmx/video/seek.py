@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from vlmx.core.errors import VideoError
 from vlmx.core.records import Frame
+from vlmx.video.file import Progress, VideoFile
 from vlmx.video.fit import Canvas
 from vlmx.video.index import StaleIndex, VideoIndex
-from vlmx.video.source import Progress, Source
 
 _MAX_THREADS = 8
 _AHEAD_BYTES = 128 * 2**20  # of frames that the caller has not yet taken
@@ -46,7 +46,7 @@ def read_file(
 
 
 def _counted(path: Path, positions: Sequence[int], canvas: Canvas, progress: Progress) -> Iterator[Frame]:
-    with Source(path, progress) as source:
+    with VideoFile(path, progress) as source:
         frames = enumerate(frame for packet in chain(source.packets(), [None]) for frame in source.decode(packet))
         for wanted in positions:
             frame = next((frame for position, frame in frames if position == wanted), None)
@@ -129,7 +129,7 @@ class _Seeker:
         self._path, self._progress = path, progress
         self._stamps = packets["pts"]
         self._keys = np.flatnonzero(packets["is_key"])
-        self._source: Source | None = None
+        self._source: VideoFile | None = None
 
     def __enter__(self) -> "_Seeker":
         return self
@@ -156,7 +156,7 @@ class _Seeker:
             raise self._stale()
         yield source.draw(final, canvas)
 
-    def _decoded(self, source: Source, packets: Iterator[av.Packet], group: _Group) -> Iterator[av.VideoFrame]:
+    def _decoded(self, source: VideoFile, packets: Iterator[av.Packet], group: _Group) -> Iterator[av.VideoFrame]:
         wanted = set(group.wanted)
         # Only H.264 marks exactly the frames that nothing refers to. HEVC's mark holds within a temporal layer.
         can_skip = source.codec.name == "h264"
@@ -168,10 +168,10 @@ class _Seeker:
             yield from source.decode(packet)
         yield from source.decode(None)
 
-    def _from_key(self, key: int) -> tuple[Source, Iterator[av.Packet]]:
+    def _from_key(self, key: int) -> tuple[VideoFile, Iterator[av.Packet]]:
         """Containers seek only roughly, so aim ever earlier until the keyframe is met, and at last start afresh."""
         target = int(self._stamps[key])
-        source = self._source = self._source or Source(self._path, self._progress)
+        source = self._source = self._source or VideoFile(self._path, self._progress)
         rank = int(np.searchsorted(self._keys, key))
         for back in (0, 1, 4):
             if key > 0 and back <= rank:
@@ -180,7 +180,7 @@ class _Seeker:
                     if packets := _starting_at(source, target):
                         return source, packets
         source.container.close()
-        source = self._source = Source(self._path, self._progress)
+        source = self._source = VideoFile(self._path, self._progress)
         if packets := _starting_at(source, target):
             return source, packets
         raise self._stale()
@@ -189,7 +189,7 @@ class _Seeker:
         return StaleIndex(f"The packets of {self._path} do not match the frames that decode from them.")
 
 
-def _starting_at(source: Source, key_pts: int) -> Iterator[av.Packet] | None:
+def _starting_at(source: VideoFile, key_pts: int) -> Iterator[av.Packet] | None:
     packets = source.packets()
     for packet in packets:
         if packet.is_keyframe and packet.pts is not None and packet.pts >= key_pts:

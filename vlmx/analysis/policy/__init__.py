@@ -1,0 +1,1 @@
+"""Choosing a planner policy from a sweep."""

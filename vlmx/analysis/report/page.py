@@ -1,0 +1,138 @@
+"""The report: one self-contained HTML file, with its figures and its table beside it."""
+
+import base64
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
+
+from vlmx.analysis import wording
+from vlmx.analysis.comparison import UNCORRECTED
+from vlmx.analysis.entries import read_entries
+from vlmx.analysis.report import figures, tables
+from vlmx.analysis.report.escaping import shortened, visible
+from vlmx.analysis.report.examples import flipped_examples, grounding_examples
+from vlmx.analysis.report.plotting import Drawing, render
+from vlmx.analysis.report.sections import Section, divide
+from vlmx.analysis.report.thumbnails import TINT_RGB, Thumbnails
+from vlmx.analysis.report.timelines import timelines
+from vlmx.core.checks import require_range
+from vlmx.core.errors import UsageError
+from vlmx.core.files import replacing
+from vlmx.runs.folder.files import Run
+from vlmx.video.decoder import Decoder
+
+_PAGE = "report.html"
+_MAX_DRAWN_SECTIONS = 6
+_MAX_TEXT_LENGTH = 2000
+_FILE_LIST = re.compile(rb'<meta name="vlmx-files" content="([\w. ]*)">')
+
+
+@dataclass(frozen=True)
+class Report:
+    files: tuple[Path, ...]
+    """The HTML file comes first."""
+    notes: tuple[str, ...]
+    """What a reader must know, and what was left out. The page says the same."""
+
+
+def write_report(
+    runs: Sequence[Run], folder: Path, *, max_examples: int = 100, thumbnail_budget_s: float = 60.0
+) -> Report:
+    require_range("max_examples", max_examples, 0)
+    require_range("thumbnail_budget_s", thumbnail_budget_s, 0)
+    earlier = _earlier_files(folder)
+    sections = divide(read_entries(runs))
+    drawn = [section for section in sections if section.first.score][:_MAX_DRAWN_SECTIONS]
+    contents = {"table.csv": tables.csv_text(sections).encode(), "table.tex": tables.latex_tables(sections).encode()}
+    parts = []
+    with Decoder(timeout_s=max(thumbnail_budget_s, 10)) as decoder:
+        thumbnails = Thumbnails(decoder, thumbnail_budget_s)
+        for number, section in enumerate(sections, start=1):
+            limit = len(range(drawn.index(section), max_examples, len(drawn))) if section in drawn else 0
+            drawings = _drawings(section) if section in drawn else {}
+            for name, drawing in drawings.items():
+                stem = name if number == 1 else f"{name}_{number}"
+                contents |= {f"{stem}.pdf": drawing.pdf, f"{stem}.png": drawing.png}
+            parts.append(_part(section, drawings, limit, thumbnails))
+    notes = _notes(parts, len(drawn), thumbnails.n_missing)
+    contents = {_PAGE: _page(parts=parts, notes=notes, file_names=list(contents)).encode()} | contents
+    for name in contents.keys() - earlier:
+        if (folder / name).exists():
+            raise UsageError(
+                f"{folder / name} is not from a vlmx report, and would be lost. Choose another output_dir."
+            )
+    for name, content in contents.items():
+        with replacing(folder / name, durable=False) as file:
+            file.write(content)
+    for name in earlier - contents.keys():  # or a figure of other runs would pass for one of these
+        (folder / name).unlink(missing_ok=True)
+    cautions = [f"{section.title}: {caution}" for section in drawn for caution in section.cautions]
+    return Report(tuple(folder / name for name in contents), (*notes, *cautions))
+
+
+def _earlier_files(folder: Path) -> set[str]:
+    listed = _FILE_LIST.search((folder / _PAGE).read_bytes()) if (folder / _PAGE).is_file() else None
+    names = listed[1].decode().split() if listed else []
+    return {name for name in names if re.fullmatch(r"(figure|scores|time|table)(_\d+)?\.\w+", name)} | (
+        {_PAGE} if listed else set()
+    )
+
+
+def _drawings(section: Section) -> dict[str, Drawing]:
+    return {name: render(partial(draw, section)) for name, draw in figures.figures_for(section).items()}
+
+
+def _part(section: Section, drawings: dict[str, Drawing], limit: int, thumbnails: Thumbnails) -> dict[str, Any]:
+    flips = flipped_examples(section, limit)
+    return {
+        "section": section,
+        "lines": list(section.lines.values()),
+        "drawings": drawings,
+        "timed": [section.lines[entry] for entries in figures.timed_entries(section) for entry in entries],
+        "groups": tables.by_group(section),
+        "frames": tables.by_frame(section),
+        "flips": flips,
+        "strips": [thumbnails.strip(example.row) for example in flips.shown],
+        "grounding": grounding_examples(section, limit),
+    }
+
+
+def _notes(parts: Sequence[dict[str, Any]], n_drawn: int, n_without_frames: int) -> list[str]:
+    notes = []
+    if len(parts) > 1:
+        notes.append(f"The runs cover {len(parts)} different sets of items. Scores are comparable only within a set.")
+    if n_drawn < len(parts):
+        notes.append(f"{len(parts) - n_drawn} set(s) have no figure or examples: at most {_MAX_DRAWN_SECTIONS} do.")
+    for kind, name in (("flips", "answers that differ from dense"), ("grounding", "timelines")):
+        shown, total = sum(len(part[kind].shown) for part in parts), sum(part[kind].total for part in parts)
+        if shown < total:
+            notes.append(f"{shown} of {total} {name} are shown. Raise max_examples for more.")
+    if n_without_frames:
+        notes.append(f"{n_without_frames} example(s) have no frames: the video is missing, unreadable or too slow.")
+    return notes
+
+
+def _page(**values: Any) -> str:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, finalize=_as_text, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"base64": lambda content: Markup(base64.b64encode(content).decode()), "cut": shortened}
+    template = environment.from_string(
+        (files("vlmx.analysis.report") / "report.html.jinja").read_text(encoding="utf-8")
+    )
+    return template.render(wording=wording, timelines=timelines, uncorrected=UNCORRECTED, tint=TINT_RGB, **values)
+
+
+def _as_text(value: Any) -> Any:
+    """Every value passes through here before it is escaped."""
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return value
+    extra = len(value) - _MAX_TEXT_LENGTH
+    return visible(value[:_MAX_TEXT_LENGTH], keep="\n\t") + f"… ({extra} more characters)" * (extra > 0)

@@ -1,0 +1,158 @@
+"""What the figures share: the look, the marks, the footnote and the file formats."""
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
+from matplotlib.transforms import Bbox
+
+from vlmx.analysis.entries import Score
+from vlmx.analysis.policy.front import grouped
+from vlmx.analysis.report.escaping import shortened, visible
+from vlmx.analysis.report.sections import Line, Section
+
+# Okabe and Ito's colours. Shapes differ too, so the figures survive greyscale print.
+BLUE, PALE_BLUE, ORANGE, INK, GREY = "#0072B2", "#86BBDD", "#D55E00", "#222222", "#777777"
+WIDTH_IN = 7.0
+
+_STYLE = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.linewidth": 0.6,
+    "axes.axisbelow": True,
+    "grid.color": "#EBEBEB",
+    "grid.linewidth": 0.6,
+    "xtick.major.width": 0.6,
+    "ytick.major.width": 0.6,
+    "legend.frameon": False,
+    "legend.fontsize": 7.5,
+    "text.parse_math": False,  # a dollar sign in a name is a dollar sign
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "svg.hashsalt": "vlmx",
+}
+_LINE_CHARACTERS = 140
+_ABOVE: Any = "outside upper left"
+_LABEL_OFFSETS_PT = [(x * reach, y * reach) for reach in (1, 2, 3) for x, y in ((-8, 7), (8, -8), (8, 7), (-8, -8))]
+
+
+@dataclass(frozen=True)
+class Drawing:
+    pdf: bytes
+    png: bytes
+    svg: bytes
+
+
+def render(draw: Callable[[], Figure]) -> Drawing:
+    """Untouched by the user's matplotlibrc, and without dates, so the same runs give the same files."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables give such a name in full
+        figure = draw()
+
+        def saved(format: str, **metadata: None) -> bytes:
+            buffer = io.BytesIO()
+            figure.savefig(buffer, format=format, dpi=300, bbox_inches="tight", pad_inches=0.04, metadata=metadata)
+            return buffer.getvalue()
+
+        return Drawing(saved("pdf", CreationDate=None), saved("png"), saved("svg", Date=None))
+
+
+def mark(axes: Axes, xs: Sequence[float], scores: Sequence[Score], *, bars: bool = True, **style: Any) -> None:
+    """Points in percent, with their intervals."""
+    if not scores:
+        return
+    if bars:
+        lows, highs = [100 * score.low for score in scores], [100 * score.high for score in scores]
+        axes.vlines(xs, lows, highs, color=style["color"], linewidth=0.7, alpha=0.55, zorder=2)
+    look: dict[str, Any] = {"linestyle": "none", "marker": "o", "markersize": 4.5, "markeredgewidth": 0.9, "zorder": 3}
+    axes.plot(xs, [100 * score.value for score in scores], clip_on=False, **look | style)
+
+
+def frame_scores(axes: Axes, section: Section, scores: Sequence[Score]) -> None:
+    """The score axis: room for every interval, and the chance level."""
+    chance = section.chance
+    ends = [100 * end for score in scores for end in (score.low, score.high)]
+    if chance is not None:
+        axes.axhline(100 * chance, color=GREY, linewidth=0.8, linestyle=(0, (1, 2)), label="Chance", zorder=1)
+        ends.append(100 * chance)
+    margin = 0.05 * (max(ends) - min(ends))
+    axes.set_ylim(max(min(ends) - margin, -1), min(max(ends) + margin, 101))
+    axes.grid(axis="y")
+
+
+def finish(figure: Figure, section: Section, notes: Sequence[str] = (), named: Sequence[Line] = ()) -> None:
+    """One legend for all panels, a key to the `named` runs and a footnote, so that the figure stands alone."""
+    handles: dict[str, Any] = {}
+    for axes in figure.axes:
+        handles |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    labels = sorted(handles, key=lambda label: label == "Chance")
+    if labels:
+        figure.legend([handles[label] for label in labels], labels, loc=_ABOVE, ncols=5, columnspacing=1.3)
+    unit = "pairs" if section.benchmark.headline == "pair_accuracy" else "videos"
+    subject = "; ".join(filter(None, [section.title, section.model_name]))
+    text = " ".join([f"{subject}. Intervals are 95%, over {unit}.", *section.cautions, *notes])
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")
+    line_height = 9.5 / 72 / figure.get_figheight()
+    longest = max((len(line.label) for line in named), default=0)
+    columns = min(max(_LINE_CHARACTERS // (longest + 9), 1), 4)
+    rows = -(-len(named) // columns)
+    for number, line in enumerate(named):
+        x, y = 0.006 + number // rows / columns, -(1 + number % rows) * line_height
+        figure.text(x, y, line.tag, fontsize=6.5, color=BLUE)
+        figure.text(x + 0.04, y, name_text(line.label, _LINE_CHARACTERS - 9), fontsize=6.5)
+    footnote = textwrap.fill(name_text(text, 1500), _LINE_CHARACTERS)
+    figure.text(0.006, -(rows + 0.6) * line_height, footnote, fontsize=6.5, color="#555555", va="top", linespacing=1.4)
+
+
+def label_points(axes: Axes, labels: Sequence[tuple[str, float, float]]) -> None:
+    """Put each label where it covers no point and no earlier label. Call it once the layout is settled."""
+    dot = axes.figure.dpi / 72
+    places = [
+        axes.transData.transform(xy)
+        for line in axes.lines
+        if line.get_marker() != "None"
+        for xy in np.asarray(line.get_xydata())
+    ]
+    taken = [Bbox.from_bounds(x - 3 * dot, y - 3 * dot, 6 * dot, 6 * dot) for x, y in places]
+    for same_place in grouped(labels, lambda label: (round(label[1], 6), round(label[2], 6))):
+        text, (_, x, y) = ",".join(label[0] for label in same_place), same_place[0]
+        centre_x, centre_y = axes.transData.transform((x, y))
+        width, height = 4.4 * len(text) * dot, 7 * dot
+        extra = max(width / dot / 2 - 4.4, 0)  # a long label stands further off
+        boxes = {
+            (dx, dy): Bbox.from_bounds(centre_x + dx * dot - width / 2, centre_y + dy * dot - height / 2, width, height)
+            for dx, dy in ((dx + math.copysign(extra, dx), dy) for dx, dy in _LABEL_OFFSETS_PT)
+        }
+        offset = min(boxes, key=lambda offset: boxes[offset].count_overlaps(taken))
+        taken.append(boxes[offset])
+        leader = {"arrowstyle": "-", "color": BLUE, "linewidth": 0.4, "shrinkA": 0, "shrinkB": 3}
+        axes.annotate(
+            text,
+            (x, y),
+            offset,
+            textcoords="offset points",
+            ha="center",
+            va="center",
+            fontsize=6.5,
+            color=BLUE,
+            bbox={"pad": 0.3, "facecolor": "none", "edgecolor": "none"},
+            path_effects=[withStroke(linewidth=1.6, foreground="white")],
+            zorder=5,
+            arrowprops=leader if abs(offset[1]) > 8 else None,
+        )
+
+
+def name_text(text: str, length: int = 70) -> str:
+    return shortened(visible(text), length)

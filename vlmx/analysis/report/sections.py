@@ -1,0 +1,154 @@
+"""A report's runs, divided so that only comparable ones share a table or a figure."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from vlmx.analysis.comparison import Comparison, compare_arms
+from vlmx.analysis.entries import Entry
+from vlmx.analysis.labels import protocol_labels, run_labels
+from vlmx.analysis.policy.front import TradeOff, grouped, trade_off
+from vlmx.analysis.wording import METRIC_NAMES
+from vlmx.core.protocols import BenchmarkInfo
+from vlmx.runs.folder.holdout import recorded_uses, use_key
+
+_LETTERS = {"policy": "P", "dense": "D", "control": "C", "identity": "I"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Line:
+    """One run in the tables."""
+
+    entry: Entry
+    tag: str
+    """Unique in the report, such as P3. Figures and tables refer to runs by it."""
+    label: str
+    protocol: str
+    """What sets its model and protocol apart in the section; empty if all share one."""
+    standing: str
+    against_dense: Comparison | None
+    versus: Comparison | None
+    """What the tables give: against dense, or for a control, against the same run without it."""
+    versus_name: str
+    is_repeat: bool
+    """An earlier policy has the same plans."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.label} ({self.protocol})" if self.protocol not in self.label else self.label
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    """Runs on the same items. Each of `trade_offs` holds those that also share a model and protocol."""
+
+    lines: Mapping[Entry, Line]
+    trade_offs: tuple[TradeOff, ...]
+    holdout_notes: tuple[str, ...]
+
+    @property
+    def first(self) -> Entry:
+        return next(iter(self.lines))
+
+    @property
+    def benchmark(self) -> BenchmarkInfo:
+        return self.first.run.record.benchmark
+
+    @property
+    def title(self) -> str:
+        manifests = dict.fromkeys(
+            entry.run.record.manifest["name"] for entry in self.lines if entry.run.record.manifest
+        )
+        return ", ".join([self.benchmark.name, *manifests, self.first.run.summary["coverage"]["label"]])
+
+    @property
+    def model_name(self) -> str | None:
+        """If all the runs share one."""
+        names = {entry.protocol.get("model.name") for entry in self.lines}
+        return names.pop() if len(names) == 1 else None
+
+    @property
+    def metric_name(self) -> str:
+        return METRIC_NAMES[self.benchmark.headline] + ", mean of groups" * (self.benchmark.average == "macro")
+
+    @property
+    def chance(self) -> float | None:
+        # For grounding, an error row has no chance level, so the run with the fewest errors knows best.
+        known = (entry for entry in self.lines if entry.chance is not None)
+        best = min(known, key=lambda entry: entry.run.summary["n_errors"], default=None)
+        return best.chance if best else None
+
+    @property
+    def cautions(self) -> list[str]:
+        """What must travel with every figure and table."""
+        summaries = [entry.run.summary for entry in self.lines]
+        stopped = sum(summary["stopped_early"] for summary in summaries)
+        errors = [summary["n_errors"] for summary in summaries if summary["n_errors"]]
+        fallbacks = [(line.tag, entry.run.metrics.get("n_fallbacks")) for entry, line in self.lines.items()]
+        by_fallback = ", ".join(f"{count} in {tag}" for tag, count in fallbacks if count)
+        return [
+            *[f"{stopped} run(s) stopped early."] * bool(stopped),
+            *[f"{len(errors)} run(s) have errors (up to {max(errors, default=0)} items), scored 0."] * bool(errors),
+            *[f"The retriever's interval is scored in place of unparsed replies: {by_fallback}."] * bool(by_fallback),
+            *self.holdout_notes,
+        ]
+
+
+def divide(entries: Sequence[Entry]) -> list[Section]:
+    """The section with the most runs comes first."""
+    tags_used: Counter[str] = Counter()
+    sections = []
+    for same_items in sorted(grouped(entries, lambda entry: entry.items), key=len, reverse=True):
+        families = grouped(same_items, lambda entry: json.dumps(entry.protocol, sort_keys=True))
+        trades = tuple(map(trade_off, families))
+        protocols = protocol_labels([family[0].protocol for family in families])
+        lines = [line for pair in zip(trades, protocols, strict=True) for line in _lines(*pair, tags_used)]
+        notes = tuple(_holdout_notes(same_items, entries))
+        sections.append(Section(lines={line.entry: line for line in lines}, trade_offs=trades, holdout_notes=notes))
+    return sections
+
+
+def _lines(trade: TradeOff, protocol: str, tags_used: Counter[str]) -> Iterator[Line]:
+    labels, tags = run_labels(trade.entries), {}
+    for role, letter in _LETTERS.items():
+        members = sorted((e for e in trade.entries if e.role == role), key=lambda entry: entry.fresh_frames or 0)
+        for entry in members:
+            tags_used[letter] += 1
+            tags[entry] = f"{letter}{tags_used[letter]}"
+    repeats = {twin: policy.point.entry for policy in trade.policies for twin in policy.equivalents}
+    standings = {twin: f"same plans as {tags[original]}" for twin, original in repeats.items()}
+    for policy in trade.policies:
+        rival = policy.dominated_by
+        marks = ["front"] * policy.is_on_front + ([f"dominated by dense at {rival.entry.frame_count}"] if rival else [])
+        standings[policy.point.entry] = ", ".join(marks)
+    for entry, tag in tags.items():
+        dense = trade.dense_arm_for(entry) if entry.score else None
+        against_dense = compare_arms(dense, entry.predicted) if dense else None
+        versus, versus_name = against_dense, "dense"
+        if entry.role == "control":
+            plain = trade.uncontrolled(entry) if entry.score else None
+            versus, versus_name = (compare_arms(plain.predicted, entry.predicted), tags[plain]) if plain else (None, "")
+        yield Line(
+            entry=entry,
+            tag=tag,
+            label=labels[entry],
+            protocol=protocol,
+            standing=standings.get(entry, ""),
+            against_dense=against_dense,
+            versus=versus,
+            versus_name=versus_name if versus else "",
+            is_repeat=entry in repeats,
+        )
+
+
+def _holdout_notes(members: Sequence[Entry], everything: Sequence[Entry]) -> Iterator[str]:
+    on_holdouts = [(e.run.record, e.run.record.manifest) for e in everything if e.is_holdout and e.run.record.manifest]
+    wanted = {e.run.record.manifest["digest"] for e in members if e.is_holdout and e.run.record.manifest}
+    for same in grouped(on_holdouts, lambda pair: pair[1]["digest"]):
+        if same[0][1]["digest"] in wanted:
+            ledgers = {manifest["ledger"]: manifest for _, manifest in same}
+            recorded = set().union(*map(recorded_uses, ledgers.values()))
+            uses = recorded | {use_key(record) for record, _ in same}
+            doubt = "" if uses == recorded else " or more (its ledger is missing or incomplete)"
+            yield f"The holdout {same[0][1]['name']} has been used {len(uses)} time(s){doubt}."

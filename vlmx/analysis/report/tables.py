@@ -1,0 +1,142 @@
+"""The report's table as CSV and LaTeX, and the breakdowns by group and by frame."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from vlmx.analysis.answers import headline_strata, mean_of
+from vlmx.analysis.entries import Entry
+from vlmx.analysis.policy.front import grouped
+from vlmx.analysis.report.escaping import csv_cell, latex_text, shortened
+from vlmx.analysis.report.sections import Line, Section
+
+_MAX_COLUMNS = 32
+_CSV_METRICS = (
+    *("reuse_ratio_mean", "agreement", "n_parse_failures", "n_fallbacks"),
+    *("seconds_per_item", "dense_seconds_per_item", "tower_speedup", "end_to_end_speedup", "speedup_ceiling"),
+)
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Shares from 0 to 1, with a row a run."""
+
+    columns: Sequence[str]
+    rows: Sequence[tuple[Line, Sequence[float | None]]]
+    left_out: int = 0
+
+
+def csv_text(sections: Sequence[Section]) -> str:
+    records = [
+        _record(number, section, line) for number, section in enumerate(sections, 1) for line in section.lines.values()
+    ]
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows([list(records[0]), *(map(csv_cell, record.values()) for record in records)])
+    return buffer.getvalue()
+
+
+def latex_tables(sections: Sequence[Section]) -> str:
+    return "% Needs \\usepackage{booktabs}. Each set of items has its own table.\n" + "\n".join(map(_latex, sections))
+
+
+def by_group(section: Section) -> Breakdown:
+    """The headline score of each group. Of many groups, the largest."""
+    sizes = Counter(answer.group for answer in section.first.predicted.answers.values())
+    names = sorted(name for name, _ in sizes.most_common(_MAX_COLUMNS))
+
+    def scores(entry: Entry) -> list[float | None]:
+        answers = {same[0].group: same for same in grouped(entry.predicted.answers.values(), lambda a: a.group)}
+        strata = (headline_strata(answers[name], section.benchmark) for name in names)
+        return [mean_of(each) if each else None for each in strata]
+
+    rows = [(line, scores(line.entry)) for line in section.lines.values()] if len(sizes) > 1 else []
+    return Breakdown([f"{shortened(name, 40)} ({sizes[name]})" for name in names], rows, len(sizes) - len(names))
+
+
+def by_frame(section: Section) -> Breakdown:
+    """The fresh share of each frame. Of many frames, the means of neighbours."""
+    lines = [line for line in section.lines.values() if line.entry.fresh_share_by_frame]
+    count = max((len(line.entry.fresh_share_by_frame) for line in lines), default=1)
+    spans = [(int(part[0]), int(part[-1])) for part in np.array_split(np.arange(count), min(count, _MAX_COLUMNS))]
+
+    def shares(entry: Entry) -> list[float | None]:
+        parts = (entry.fresh_share_by_frame[first : last + 1] for first, last in spans)
+        return [fmean(part) if part else None for part in parts]
+
+    columns = [str(first) if first == last else f"{first}-{last}" for first, last in spans]
+    return Breakdown(columns, [(line, shares(line.entry)) for line in lines])
+
+
+def _record(number: int, section: Section, line: Line) -> Mapping[str, object]:
+    entry, versus = line.entry, line.versus
+    run, score = entry.run, entry.score
+    return {
+        "item_set": number,
+        "tag": line.tag,
+        "label": line.label,
+        "protocol": line.protocol,
+        "name": run.record.name,
+        "role": entry.role,
+        "benchmark": section.benchmark.name,
+        "metric": section.benchmark.headline,
+        "score": score and score.value,
+        "ci_low": score and score.low,
+        "ci_high": score and score.high,
+        "chance": entry.chance,
+        "against": line.versus_name,
+        "against_score": versus and versus.first.score,
+        "difference": versus and versus.difference,
+        "difference_low": versus and versus.interval[0],
+        "difference_high": versus and versus.interval[1],
+        "standing": line.standing,
+        "cache_mode": run.record.cache_mode,
+        "frame_count": entry.frame_count,
+        "effective_fresh_frames": entry.fresh_frames,
+        **{name: run.metrics.get(name) for name in _CSV_METRICS},
+        "longest_stale_run": entry.longest_stale_run,
+        **{name: run.summary[name] for name in ("n_items", "n_errors", "stopped_early")},
+        "coverage": run.summary["coverage"]["label"],
+        "holdout": " ".join(section.holdout_notes),
+        "path": str(run.path),
+    }
+
+
+def _latex(section: Section) -> str:
+    chance = "" if section.chance is None else f"Chance is {100 * section.chance:.1f}%."
+    method = "Intervals are 95%. Differences are from dense, or for a control, from the same run without it."
+    caption = " ".join(filter(None, [f"{section.title}.", method, chance, *section.cautions]))
+    lines = list(section.lines.values())
+    header = rf"& Run & Fresh frames & {section.metric_name} (\%) & Difference & Errors \\"
+    tables = []
+    # A float cannot break across pages.
+    for start in range(0, len(lines), 40):
+        body = [_latex_row(line) for line in lines[start : start + 40]]
+        tables += [
+            r"\begin{table}\centering\footnotesize\setlength{\tabcolsep}{3pt}",
+            rf"\caption{{{latex_text(caption)} Bold: on the Pareto front. $\dagger$: dominated by a dense baseline.}}",
+            r"\begin{tabular}{lp{0.25\linewidth}rrrr}",
+            *(r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", r"\end{table}"),
+        ]
+    return "\n".join(tables) + "\n"
+
+
+def _latex_row(line: Line) -> str:
+    entry, versus = line.entry, line.versus
+    score, frames = entry.score, entry.fresh_frames
+    tag = rf"\textbf{{{line.tag}}}" if "front" in line.standing else line.tag
+    cells = [
+        tag + r"$^\dagger$" * ("dominated" in line.standing),
+        r"\raggedright " + latex_text(line.title) + " (stopped early)" * entry.run.summary["stopped_early"],
+        "--" if frames is None else f"{frames:.2f}",
+        f"{100 * score.value:.1f} [{100 * score.low:.1f}, {100 * score.high:.1f}]" if score else "--",
+        "${:+.1f}$ [${:+.1f}$, ${:+.1f}$]".format(*(100 * v for v in (versus.difference, *versus.interval)))
+        if versus
+        else "--",
+        str(entry.run.summary["n_errors"]),
+    ]
+    return " & ".join(cells) + r" \\"

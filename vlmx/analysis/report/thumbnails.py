@@ -1,0 +1,88 @@
+"""The frames that a model saw, as one strip, with the reused blocks tinted."""
+
+import io
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw
+
+from vlmx.core.errors import VideoError
+from vlmx.core.records import Clip, Frame, Row
+from vlmx.runs.folder.rows import fresh_blocks
+from vlmx.video.decoder import Decoder
+
+TINT_RGB = (0, 114, 255)
+_TINT_OPACITY = 0.45
+_SIZE_PX, _GAP_PX, _CAPTION_PX = 192, 4, 20
+_MAX_FRAMES, _COLUMNS = 16, 8
+
+
+@dataclass(frozen=True)
+class Strip:
+    jpeg: bytes | None
+    note: str = ""
+    """Why frames are missing."""
+
+
+class Thumbnails:
+    """Decodes each set of frames once, and starts on no more after `budget_s` of decoding."""
+
+    def __init__(self, decoder: Decoder, budget_s: float) -> None:
+        self._decoder, self._seconds_left = decoder, budget_s
+        self._decoded: dict[tuple[Clip, tuple[float, ...]], list[Frame] | str] = {}
+        self.n_missing = 0
+
+    def strip(self, row: Row) -> Strip:
+        count = len(row["frame_times_s"])
+        if not count:
+            return Strip(None, "The row records no frames.")
+        places = np.linspace(0, count - 1, min(count, _MAX_FRAMES)).round().astype(int)
+        times_s = tuple(row["frame_times_s"][place] for place in places)
+        key = Clip(Path(row["video"]), folder_fps=row["folder_fps"]), times_s
+        if key not in self._decoded:
+            self._decoded[key] = self._decode(*key)
+        frames, fresh = self._decoded[key], fresh_blocks(row)
+        if isinstance(frames, str):
+            self.n_missing += 1
+            return Strip(None, f"No frames: {frames}")
+        tiles = [tinted(f, None if fresh is None else fresh[at]) for f, at in zip(frames, places, strict=True)]
+        captions = [f"{place}:  {time_s:.2f} s" for place, time_s in zip(places, times_s, strict=True)]
+        return Strip(_jpeg(tiles, captions), f"{len(places)} of {count} frames are shown." * (len(places) < count))
+
+    def _decode(self, clip: Clip, times_s: tuple[float, ...]) -> list[Frame] | str:
+        if self._seconds_left <= 0:
+            return "the time for decoding ran out. Raise thumbnail_budget_s to see them."
+        started_s = time.monotonic()
+        try:
+            return self._decoder.frames_at(clip, times_s, _SIZE_PX)
+        except VideoError as error:
+            return str(error)
+        finally:
+            self._seconds_left -= time.monotonic() - started_s
+
+
+def tinted(frame: Frame, fresh: NDArray[np.bool_] | None) -> NDArray[np.uint8]:
+    """The picture without its padding. A plan's grid covers the whole letterboxed square."""
+    pixels = frame.pixels
+    if fresh is not None:
+        rows, columns = ((2 * np.arange(n) + 1) * b // (2 * n) for n, b in zip(pixels.shape, fresh.shape, strict=False))
+        blended = (1 - _TINT_OPACITY) * pixels + _TINT_OPACITY * np.array(TINT_RGB)
+        pixels = np.where(fresh[np.ix_(rows, columns)][..., None], pixels, blended).astype(np.uint8)
+    top, left, bottom, right = frame.box
+    return pixels[top:bottom, left:right]
+
+
+def _jpeg(tiles: list[NDArray[np.uint8]], captions: list[str]) -> bytes:
+    width = max(_SIZE_PX // 2, *(tile.shape[1] for tile in tiles)) + _GAP_PX
+    height = max(tile.shape[0] for tile in tiles) + _CAPTION_PX
+    sheet = Image.new("RGB", (width * min(len(tiles), _COLUMNS), height * -(-len(tiles) // _COLUMNS)), "white")
+    for number, (tile, caption) in enumerate(zip(tiles, captions, strict=True)):
+        x, y = number % _COLUMNS * width, number // _COLUMNS * height
+        sheet.paste(Image.fromarray(tile), (x, y))
+        ImageDraw.Draw(sheet).text((x, y + height - _CAPTION_PX + 1), caption, fill="#444444", font_size=15)
+    buffer = io.BytesIO()
+    sheet.save(buffer, "JPEG", quality=72)
+    return buffer.getvalue()

@@ -1,0 +1,1 @@
+"""What the published benchmarks share: their sources, their tables and their submissions."""

@@ -1,0 +1,1 @@
+"""Frozen subsets of a benchmark."""

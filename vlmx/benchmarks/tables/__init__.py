@@ -1,0 +1,1 @@
+"""Users' tables of questions, in the forms in which people save them."""

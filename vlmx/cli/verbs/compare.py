@@ -1,0 +1,104 @@
+"""`compare`: the paired difference between runs."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from vlmx.analysis.comparison import UNCORRECTED, Comparison, Side, compare_runs
+from vlmx.analysis.wording import coverage_text, difference_text, drift_text, verdict_text
+from vlmx.cli.terminal import format_table, plain
+from vlmx.core.errors import UsageError
+from vlmx.runs.folder.files import RECORD, SUMMARY, write_json
+from vlmx.runs.folder.finding import find_runs
+from vlmx.runs.folder.sweep import SWEEP
+
+_FORMAT_VERSION = 1
+_IDS_SHOWN = 20
+
+
+def main(*, runs: tuple[Path, ...], output: Path | None) -> None:
+    if output is not None:
+        _require_writable(output, runs)
+    comparisons = compare_runs(find_runs(runs))
+    if len(comparisons) == 1:
+        _print_one(comparisons[0])
+        document = asdict(comparisons[0])
+    else:
+        _print_many(comparisons)
+        document = {"comparisons": list(map(asdict, comparisons)), "notes": [UNCORRECTED]}
+    if output is not None:
+        write_json(output, {"format_version": _FORMAT_VERSION, **document})
+        print(f"\nWrote {plain(output)}")
+
+
+def _require_writable(output: Path, runs: Sequence[Path]) -> None:
+    if output.suffix != ".json" or output.is_dir():
+        raise UsageError(f"output={output} is not a JSON file. Give a name such as output=comparison.json.")
+    is_in_run = (output.parent / RECORD).exists() or (output.parent / SWEEP).exists()
+    if output.resolve() in map(Path.resolve, runs) or (is_in_run and output.name in (RECORD, SUMMARY, SWEEP)):
+        raise UsageError(f"output={output} is part of a run's record. Choose another name.")
+
+
+def _print_one(comparison: Comparison) -> None:
+    sides = {"first": comparison.first, "second": comparison.second}
+    rows = [[label, _name(side), f"{side.score:.3f}", _coverage(side)] for label, side in sides.items()]
+    print(format_table(["", "run", _metric(comparison), "coverage"], rows), end="\n\n")
+    print(f"Second minus first (95%): {difference_text(comparison)}")
+    print(f"On {comparison.n_items} items, from {comparison.n_units} videos or pairs.")
+    print(f"Verdict: {'the second is ' * (comparison.verdict != 'cannot tell')}{verdict_text(comparison)}.")
+    print(drift_text(comparison))
+    for label, ids in (("Became right", comparison.gained), ("Became wrong", comparison.lost)):
+        more = f", and {len(ids) - _IDS_SHOWN} more, which output=FILE.json lists" if len(ids) > _IDS_SHOWN else ""
+        if ids:
+            print(f"{label}: {plain(', '.join(ids[:_IDS_SHOWN]))}{more}")
+    if settings := comparison.differing_settings:
+        rows = [[key, *map(_value, values)] for key, values in settings.items()]
+        print(f"\n{format_table(['setting', 'first', 'second'], rows)}")
+    elif comparison.first.arm == comparison.second.arm:
+        print("No recorded setting differs.")
+    for note in comparison.notes:
+        print(f"Note: {plain(note)}")
+
+
+def _print_many(comparisons: Sequence[Comparison]) -> None:
+    first = comparisons[0].first
+    print(f"Against {plain(_name(first))} ({_coverage(first)}), in {_metric(comparisons[0])}:\n")
+    header = ["", "run", "items", "first", "this", "difference (95%)", "verdict", "changed", "right", "coverage"]
+    rows = [
+        [
+            *(number, each.second.name, each.n_items, f"{each.first.score:.3f}", f"{each.second.score:.3f}"),
+            *(difference_text(each), verdict_text(each), _changed(each), f"+{len(each.gained)} -{len(each.lost)}"),
+            _coverage(each.second),
+        ]
+        for number, each in enumerate(comparisons, start=1)
+    ]
+    print(format_table(header, rows), end="\n\n")
+    for number, each in enumerate(comparisons, start=1):
+        settings = [f"{key}: {_value(old)} -> {_value(new)}" for key, (old, new) in each.differing_settings.items()]
+        print(plain(f"{number}. {'; '.join(settings) or 'No recorded setting differs.'}"))
+        for note in each.notes:
+            print(f"   Note: {plain(note)}")
+    print(f"\n{UNCORRECTED}\nFor the flipped items, add output=FILE.json or compare two runs.")
+
+
+def _changed(comparison: Comparison) -> str:
+    if comparison.changed or comparison.drift_interval is None:
+        return str(len(comparison.changed) or "unknown")
+    return f"0 (up to {comparison.drift_interval[1]:.1%})"
+
+
+def _name(side: Side) -> str:
+    return f"{side.name}, dense arm" if side.arm == "dense" else f"{side.name} ({side.path})"
+
+
+def _metric(comparison: Comparison) -> str:
+    return comparison.metric + " (mean of groups)" * (comparison.average == "macro")
+
+
+def _coverage(side: Side) -> str:
+    return coverage_text(side.coverage, side.stopped_early, side.n_errors)
+
+
+def _value(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

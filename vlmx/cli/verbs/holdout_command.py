@@ -1,0 +1,84 @@
+"""The command that repeats a dev run's model and protocol on the holdout."""
+
+import json
+import re
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
+
+import yaml
+
+from vlmx.benchmarks.slices.manifests import load_manifest
+from vlmx.cli.arguments import KEYWORDS, quote
+from vlmx.core.errors import UsageError
+from vlmx.runs.folder.files import Run
+from vlmx.runs.folder.record import flatten
+
+UNKNOWN_HOLDOUT = "YOUR_HOLDOUT"
+_CARRIED = (
+    *("groups", "cache_mode", "frame_count", "frame_size", "max_tokens", "answer_mode", "seed"),
+    *("data_dir", "feature_cache_dir"),
+)
+
+
+def holdout_overrides(run: Run) -> list[str]:
+    """All but the planner. Settings that are at their defaults are left out."""
+    config = run.config
+    defaults = yaml.safe_load((files("vlmx.conf") / "run.yaml").read_text(encoding="utf-8"))
+    defaults |= {"cache_mode": "default", "data_dir": "data/benchmarks", "feature_cache_dir": "outputs/cache"}
+    return [
+        *_group_overrides("benchmark", config),
+        f"manifest={_typed(_holdout_beside(config.get('manifest')))}",
+        *_group_overrides("model", config),
+        *(f"{key}={_typed(config[key])}" for key in _CARRIED if config.get(key, defaults[key]) != defaults[key]),
+    ]
+
+
+def shipped_options(group: str) -> dict[str, dict[str, Any]]:
+    """Each option of a config group, laid over the options that it builds on."""
+    paths = (path for path in (files("vlmx.conf") / group).iterdir() if path.name.endswith(".yaml"))
+    written = {path.name.removesuffix(".yaml"): yaml.safe_load(path.read_text(encoding="utf-8")) for path in paths}
+
+    def merged(name: str) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for base in written[name].get("defaults", []):
+            values |= merged(base) if isinstance(base, str) and base in written else {}
+        return values | flatten({key: value for key, value in written[name].items() if key != "defaults"})
+
+    return {name: merged(name) for name in sorted(written)}
+
+
+def _group_overrides(group: str, config: Mapping[str, Any]) -> list[str]:
+    wanted = flatten(config[group])
+
+    def starting_from(name: str, option: Mapping[str, Any]) -> list[str]:
+        data_dir = str(config.get("data_dir"))
+        given = {key: v.replace("${data_dir}", data_dir) if isinstance(v, str) else v for key, v in option.items()}
+        changed = {key: value for key, value in wanted.items() if key not in given or given[key] != value}
+        settings = (f"{'+' * (key not in given)}{group}.{key}={_typed(value)}" for key, value in changed.items())
+        return [f"{group}={name}", *settings]
+
+    options = shipped_options(group).items()
+    ways = [starting_from(name, option) for name, option in options if option.get("_target_") == wanted["_target_"]]
+    from_nothing = [f"~{group}", *(f"++{group}.{key}={_typed(value)}" for key, value in wanted.items())]
+    return min(ways, key=len, default=from_nothing)
+
+
+def _holdout_beside(dev: str | None) -> str:
+    """`vlmx manifest` names its two slices alike but for the role."""
+    before, found, after = (dev or "").rpartition("dev")
+    name = f"{before}holdout{after}"
+    try:
+        return name if found and load_manifest(name).role == "holdout" else UNKNOWN_HOLDOUT
+    except UsageError:
+        return UNKNOWN_HOLDOUT
+
+
+def _typed(value: Any) -> str:
+    """In Hydra's override grammar."""
+    if isinstance(value, list):
+        return f"[{','.join(map(_typed, value))}]"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    is_bare = re.fullmatch(r"[A-Za-z/][\w./-]*", value, re.ASCII)
+    return value if is_bare and value.lower() not in KEYWORDS else quote(value)

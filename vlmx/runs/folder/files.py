@@ -1,0 +1,107 @@
+"""The run folder: reading one, and writing one under a lock."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from vlmx.core.errors import UsageError
+from vlmx.core.files import PARTIAL_SUFFIX, write_text
+from vlmx.core.records import Row
+from vlmx.runs.folder.record import RunRecord
+from vlmx.runs.folder.results_file import read_rows, write_rows
+from vlmx.runs.folder.summary import summarise, tally_for
+
+RECORD, CONFIG, RESULTS, SUMMARY = "run.json", "config.yaml", "results.jsonl", "summary.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """A run as it stands on disk."""
+
+    path: Path
+    config: Mapping[str, Any] = field(repr=False)
+    summary: Mapping[str, Any] = field(repr=False)
+    rows: Callable[[], Iterator[Row]] = field(repr=False)
+    """Reads the rows afresh, in the order of the items."""
+    record: RunRecord = field(repr=False)
+
+    @property
+    def metrics(self) -> Mapping[str, Any]:
+        metrics: Mapping[str, Any] = self.summary["metrics"]
+        return metrics
+
+
+def load_run(folder: str | Path) -> Run:
+    """Open a run folder, finished or not."""
+    path = Path(folder).expanduser()
+    record = read_record(path)
+    if record is None:
+        raise UsageError(f"{path} is not a run folder: it has no {RECORD}. Give the folder that a run printed.")
+    config = _read(path / CONFIG, yaml.safe_load)
+    summary = _read(path / SUMMARY, json.loads) if (path / SUMMARY).exists() else None
+    if summary is None or summary["stopped_early"]:
+        # The run may be going on, or have been killed, so its rows may be ahead of its summary.
+        summary = summarise(record, tally_for(record, read_rows(path / RESULTS)), summary and summary["stop_reason"])
+    return Run(path=path, config=config, summary=summary, record=record, rows=lambda: read_rows(path / RESULTS))
+
+
+def read_record(path: Path) -> RunRecord | None:
+    if not (path / RECORD).is_file():
+        return None
+    record: RunRecord = _read(path / RECORD, lambda text: RunRecord.from_json(json.loads(text), path))
+    return record
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Be the only writer of a folder. The system drops the lock when the process dies, however it dies."""
+    lock = FileLock(path / ".lock", blocking=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UsageError(f"Another process is writing {path}. Wait for it, or choose another output_dir.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot write to {path} ({error.strerror}). Choose another output_dir.") from None
+    try:
+        for abandoned in path.glob(f".*{PARTIAL_SUFFIX}"):
+            abandoned.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def require_unused(path: Path) -> None:
+    """Refuse to write a new run over anybody's files."""
+    for name in (RECORD, RESULTS, SUMMARY, CONFIG, "sweep.json"):
+        if (path / name).exists():
+            raise UsageError(f"{path} already holds a {name}, which would be lost. Choose another output_dir.")
+
+
+def write_start(path: Path, record: RunRecord, config: Mapping[str, Any]) -> None:
+    # The record comes first: it is what makes the folder ours to resume.
+    write_json(path / RECORD, record.as_json())
+    write_text(path / CONFIG, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
+
+
+def write_results(path: Path, record: RunRecord, rows: Iterable[Row], stop_reason: str | None = None) -> None:
+    write_rows(path / RESULTS, rows)
+    write_json(path / SUMMARY, summarise(record, tally_for(record, read_rows(path / RESULTS)), stop_reason))
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def _read(path: Path, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
+        remedy = "Delete it: it is made again from the rows" if path.name == SUMMARY else "Restore it from a copy"
+        raise UsageError(f"Cannot read {path} ({type(error).__name__}). {remedy}.") from None

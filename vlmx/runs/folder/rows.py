@@ -1,0 +1,83 @@
+"""An item and a backend's outcome, as a row of `results.jsonl`."""
+
+import base64
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlmx.core.records import Item, Outcome, Prediction, Reuse, Row
+from vlmx.runs.folder.footage import video_bytes
+
+
+def unscored_row(item: Item, outcome: Outcome, *, position: int, pair_size: int, duration_s: float | None) -> Row:
+    reuse, prompt, frame_count = outcome.reuse, outcome.prompt, len(outcome.frame_times_s)
+    ratio = None if reuse is None else reuse.ratio_mean
+    fresh_frames: float = frame_count if ratio is None else 1 + (frame_count - 1) * (1 - ratio)
+    fresh_frames = outcome.means.get("effective_fresh_frames", fresh_frames)  # a retriever lists no frames
+    return {
+        "item_id": item.item_id,
+        "group": item.group,
+        "status": "ok" if outcome.error is None else "error",
+        "error": outcome.error,
+        "warnings": list(outcome.warnings),
+        "prompt": prompt and prompt.text,
+        "system_prompt": prompt and prompt.system,
+        "reply_prefix": prompt and prompt.reply_prefix,
+        "frame_times_s": list(outcome.frame_times_s),
+        "prediction": _arm(outcome.prediction),
+        "dense": _arm(outcome.dense),
+        "match": None,
+        "reuse_ratio_mean": ratio,
+        "reuse_ratio_mean_raw": None if reuse is None else reuse.ratio_mean_raw,
+        "effective_fresh_frames": fresh_frames if outcome.error is None else None,
+        "feature_cache_hit": outcome.feature_cache_hit,
+        "answer_cache_hit": outcome.answer_cache_hit,
+        "question": item.question,
+        "options": list(item.options),
+        "answer_index": item.answer_index,
+        "answer_interval_s": item.interval_s and list(item.interval_s),
+        "video": str(item.clip.path.absolute()),
+        "video_bytes": video_bytes(item.clip.path),
+        "video_id": item.video_id,
+        "clip_start_s": item.clip.start_s,
+        "clip_end_s": item.clip.end_s,
+        "folder_fps": item.clip.folder_fps,
+        "duration_s": duration_s,
+        "pair_id": item.pair_id,
+        "pair_size": pair_size,
+        "position": position,
+        "tags": dict(item.tags),
+        "extra": dict(item.extra),
+        "windows_s": [list(window) for window in outcome.windows_s],
+        "plan": None if reuse is None else _plan(reuse),
+        "counts": dict(outcome.counts),
+        "means": dict(outcome.means),
+        "details": dict(outcome.details),
+    }
+
+
+def fresh_blocks(row: Row) -> NDArray[np.bool_] | None:
+    """The row's plan as [frames, block rows, block columns], true where fresh."""
+    plan = row.get("plan")
+    if plan is None:
+        return None
+    bits = np.frombuffer(base64.b64decode(plan["fresh_bits"]), dtype=np.uint8)
+    return np.unpackbits(bits, count=int(np.prod(plan["shape"]))).reshape(plan["shape"]).astype(bool)
+
+
+def _arm(prediction: Prediction | None) -> dict[str, Any] | None:
+    return (
+        None if prediction is None else {name: value for name, value in asdict(prediction).items() if value is not None}
+    )
+
+
+def _plan(reuse: Reuse) -> dict[str, Any]:
+    return {
+        "fresh_share_by_frame": [round(share, 4) for share in reuse.fresh_share_by_frame],
+        "longest_stale_run": reuse.longest_stale_run,
+        "block_px": reuse.block_px,
+        "shape": list(reuse.fresh.shape),
+        "fresh_bits": base64.b64encode(np.packbits(reuse.fresh).tobytes()).decode(),
+    }

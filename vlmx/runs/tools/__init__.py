@@ -1,0 +1,1 @@
+"""Work on runs other than running them: merging, scoring again, estimating."""

@@ -1,0 +1,156 @@
+"""One video file opened with FFmpeg, and its frames as a player shows them."""
+
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Self
+
+import av
+import numpy as np
+from av.sidedata.sidedata import SideDataContainer
+from av.video.reformatter import VideoReformatter
+
+from vlmx.core.errors import VideoError
+from vlmx.core.records import Frame
+from vlmx.video.fit import Canvas
+from vlmx.video.index import MAX_PICTURE_PIXELS, require_frame_count, require_picture_size
+from vlmx.video.paths import unreadable
+
+Progress = Callable[[], None]
+"""Called after each small step, to show that the decoder has not hung."""
+
+# Only containers that hold their own pictures. Playlists, scripts and name patterns would open other things.
+_FORMATS = (
+    "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,gif,apng,ivf,mxf,nut,rm,dv,yuv4mpegpipe,h264,hevc,m4v,obu"
+)
+_SOUND_FORMATS = "mp3,wav,flac,aac"  # opened only to name the cause
+_OPTIONS = {"protocol_whitelist": "file", "format_whitelist": f"{_FORMATS},{_SOUND_FORMATS}"}
+
+
+class VideoFile:
+    """A file's main video stream. It decodes on one thread, so that even damage looks the same on every machine."""
+
+    def __init__(self, path: Path, progress: Progress) -> None:
+        self.path = path
+        self.is_damaged = False
+        self._progress = progress
+        self.container = _open(path)
+        try:
+            self.stream = _main_stream(path, self.container)
+        except VideoError:
+            self.container.close()
+            raise
+        self.format = self.container.format.name.partition(",")[0]
+        self.codec = self.stream.codec_context
+        self.codec.thread_count = 1
+        self.codec.options = {"max_pixels": str(2 * MAX_PICTURE_PIXELS)}  # with room for FFmpeg's padding
+        declared = self.stream.sample_aspect_ratio
+        # A container's pixel shape overrules the codec's, which may change from frame to frame.
+        self._pixel_shape = declared if declared != self.codec.sample_aspect_ratio else None
+        self._reformatter = VideoReformatter()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.container.close()
+
+    def packets(self) -> Iterator[av.Packet]:
+        """The packets from here on, as far as the file can be read."""
+        try:
+            for packet in self.container.demux(self.stream):
+                self._progress()
+                if packet.size:
+                    self.is_damaged |= packet.is_corrupt
+                    yield packet
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+        except (av.FFmpegError, IndexError):  # PyAV raises the latter when damage looks like a new stream
+            self.is_damaged = True
+
+    def decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
+        """The frames that are ready after this packet. None takes out the rest."""
+        try:
+            frames = self.codec.decode(packet)
+        except MemoryError:
+            raise
+        except av.FFmpegError:
+            self.is_damaged = True
+            return []
+        self.is_damaged |= any(frame.is_corrupt for frame in frames)
+        return frames
+
+    def shown_size(self, frame: av.VideoFrame) -> tuple[int, int]:
+        """Width and height, upright and with square pixels."""
+        require_picture_size(self.path, frame.width, frame.height)
+        pixel_shape = self._pixel_shape or self.codec.sample_aspect_ratio or Fraction(1)
+        width = max(1, round(frame.width * pixel_shape))
+        return (frame.height, width) if _orientation(frame)[0] else (width, frame.height)
+
+    def draw(self, frame: av.VideoFrame, canvas: Canvas) -> Frame:
+        try:
+            picture = np.asarray(self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray(), np.uint8)
+        except OSError:
+            raise VideoError(
+                f"{self.path} has a colour format that FFmpeg cannot turn into RGB. Convert it to BT.709 yuv420p."
+            ) from None
+        is_transposed, row_step, column_step = _orientation(frame)
+        upright = (picture.swapaxes(0, 1) if is_transposed else picture)[::row_step, ::column_step]
+        return canvas.draw(upright, self.shown_size(frame))
+
+
+def _orientation(frame: av.VideoFrame) -> tuple[bool, int, int]:
+    """The display matrix to the nearest quarter turn: whether to swap the axes, then the steps of rows and columns."""
+    # `frame.side_data` would tie the frame into a cycle, and keep its pixels until the next collection.
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    if matrix is None:
+        return False, 1, 1
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    is_transposed = abs(b) > abs(a)
+    down, across = (b, c) if is_transposed else (d, a)
+    return is_transposed, -1 if down < 0 else 1, -1 if across < 0 else 1
+
+
+def _open(path: Path) -> av.container.InputContainer:
+    try:
+        with path.open("rb") as file:
+            head = file.read(512)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    try:
+        return av.open(f"file:{path.absolute()}", container_options=_OPTIONS, metadata_errors="replace")
+    except av.FFmpegError as error:
+        raise VideoError(f"{path} {_why_not_a_video(head, error)}") from None
+
+
+def _why_not_a_video(head: bytes, error: av.FFmpegError) -> str:
+    text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if text.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the video. Run `git lfs pull`."
+    if text.startswith((b"#extm3u", b"ffconcat", b"v=0")) or b"<mpd" in text:
+        return "is a playlist, and those are not followed. Give the video file itself."
+    if text.startswith((b"<!doctype html", b"<html")):
+        return "is a web page, not a video. Download it again."
+    if head.startswith((b"\x89PNG", b"\xff\xd8\xff")):
+        return "is a single picture. Give a video, or a folder of numbered pictures."
+    if head[4:8] == b"ftyp":
+        return "is an MP4 or MOV file whose index is missing or corrupt, as after a broken download. Get it again."
+    return f"is corrupt, or not a video in a supported format ({error.strerror}). Get it again, or convert it to mp4."
+
+
+def _main_stream(path: Path, container: av.container.InputContainer) -> av.VideoStream:
+    flags = av.stream.Disposition
+    streams = [stream for stream in container.streams.video if not stream.disposition & flags.attached_pic]
+    if not streams:
+        holds = "holds only audio" if container.streams.audio else "is corrupt or holds no video stream"
+        raise VideoError(f"{path} {holds}. Get a copy with pictures.")
+    stream = next((stream for stream in streams if stream.disposition & flags.default), streams[0])
+    if stream.codec_context is None:
+        raise VideoError(f"{path} uses a codec that FFmpeg cannot decode. Convert it to H.264.")
+    require_picture_size(path, stream.codec_context.width, stream.codec_context.height)
+    if container.format.name.startswith("mov"):  # other headers' counts are guesses
+        require_frame_count(path, stream.frames)
+    for other in container.streams:
+        if other.index != stream.index:
+            other.discard = av.stream.Discard.all
+    return stream
