@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vlmx.backends.frames import FrameBackend as FrameBackend
     from vlmx.backends.local.backend import LocalModel as LocalModel
     from vlmx.benchmarks.custom import Custom as Custom
     from vlmx.benchmarks.slices.manifests import load_manifest as load_manifest
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `--help` and the decoder's process start quickly.
 _PUBLIC = {
+    "backends.frames": ["FrameBackend"],
     "backends.local.backend": ["LocalModel"],
     "benchmarks.custom": ["Custom"],
     "benchmarks.slices.manifests": ["load_manifest"],

@@ -3,7 +3,7 @@ name: ViT-L-14-336-quickgelu  # an open_clip architecture, or the folder or hub 
 pretrained: null  # an architecture's weights, as an open_clip tag or a file; null is openai
 device: auto  # cuda, cuda:N, mps or cpu
 dtype: auto  # float32, bfloat16 or float16
-batch_size: 16
+batch_size: auto  # frames embedded together
 
 # The index
 fps: 1.0

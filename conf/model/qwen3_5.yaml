@@ -3,5 +3,6 @@ name: Qwen/Qwen3.5-4B  # a hub id or a folder
 revision: null  # a hub commit, tag or branch
 device: auto  # cuda, cuda:N, mps or cpu
 dtype: auto  # float32, bfloat16 or float16
+batch_size: auto  # questions answered together; in half precision, 1 makes each item reproducible by itself
 input: images  # or video
 thinking: false

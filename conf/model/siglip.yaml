@@ -3,7 +3,7 @@ name: google/siglip-base-patch16-224  # a hub id or a folder: SigLIP or CLIP, sa
 revision: null  # a hub commit, tag or branch
 device: auto  # cuda, cuda:N, mps or cpu
 dtype: auto  # float32, bfloat16 or float16
-batch_size: 16
+batch_size: auto  # frames embedded together
 
 # The index
 fps: 1.0

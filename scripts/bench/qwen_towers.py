@@ -1,4 +1,4 @@
-"""The sparse loop on Qwen's vision towers at their published sizes. The weights are random, so it shows speed only."""
+"""The sparse pass against the dense one, on Qwen's vision towers at their published sizes. The weights are random, so it shows speed only."""
 
 import time
 from collections.abc import Callable
@@ -12,10 +12,12 @@ from workload import parser_for
 import vlmx
 from vlmx.backends.clips import ClipReader
 from vlmx.backends.device import choose_device, timed
-from vlmx.backends.local.qwen_towers import Qwen3Tower, Qwen25Tower
-from vlmx.backends.local.sparse import encode_sparsely
+from vlmx.backends.local.families.qwen_towers import Qwen3Tower, Qwen25Tower
+from vlmx.backends.local.sparse import tower_pass
+from vlmx.backends.normalising import Normaliser
 from vlmx.core.records import Timing
 from vlmx.store.disk import Store
+from vlmx.video.sampler import Sampler
 
 # Frame size, and where each differs from transformers' default configuration.
 TOWERS = {
@@ -41,29 +43,27 @@ def random_tower(config: Any, device: str, dtype: torch.dtype) -> Any:
 def compare(name: str, reader: ClipReader, clip: vlmx.Clip, frame_count: int, device: str, dtype: torch.dtype) -> None:
     size, config_class, sizes = TOWERS[name]
     visual = random_tower(config_class(vision_config=sizes), device, dtype)
-    pixels = reader.sample(clip, frame_count, "uniform", size).pixels()
+    pixels = np.array(reader.read(reader.locate(clip, Sampler(frame_count, "uniform", size))).pixels)
     processor = transformers.Qwen2VLImageProcessor(patch_size=visual.patch_size, do_resize=False)
 
-    def inputs(step: int) -> Any:
-        return processor(pixels[step], return_tensors="pt").to(device)
-
-    def dense(step: int) -> torch.Tensor:
-        given = inputs(step)
-        return visual(given["pixel_values"].to(dtype), grid_thw=given["image_grid_thw"]).pooler_output
+    given, normalise = (
+        processor(pixels[0], return_tensors="pt").to(device),
+        Normaliser.like(processor, visual.device, dtype),
+    )
 
     def seconds(work: Callable[[], Any]) -> tuple[float, Any]:
         with timed(timing := Timing(), "vision", device):
             result = work()
         return timing.vision, result
 
-    tower = (Qwen25Tower if "2.5" in name else Qwen3Tower)(visual, inputs(0)["image_grid_thw"].cpu())
-    expected = dense(0)  # also the warm-up
-    dense_s, _ = seconds(lambda: [dense(step) for step in range(frame_count)])
+    expected = visual(given["pixel_values"].to(dtype), grid_thw=given["image_grid_thw"]).pooler_output  # and warm-up
+    tower = (Qwen25Tower if "2.5" in name else Qwen3Tower)(visual, given["image_grid_thw"].cpu())
     start = time.perf_counter()
     footage = vlmx.Footage(step_count=frame_count, block_px=2 * visual.patch_size, load=lambda: pixels[:, None])
     fresh = vlmx.BlockPlanner().plan(footage)
     plan_s = time.perf_counter() - start
-    sparse_s, features = seconds(lambda: encode_sparsely(tower, inputs, fresh, visual.device))
+    dense_s, _ = seconds(lambda: tower_pass(tower, normalise, pixels[:, None], np.ones_like(fresh)))
+    sparse_s, (features, _) = seconds(lambda: tower_pass(tower, normalise, pixels[:, None], fresh))
     if torch.cosine_similarity(features[0, 0].float(), expected.float()).mean() < 0.99:
         raise SystemExit(f"{name}: the first frame's features differ from the stock tower's.")
     print(

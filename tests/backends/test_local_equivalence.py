@@ -1,7 +1,7 @@
 """Every path to an answer gives the stock call's logits, and a plan that reuses changed blocks does not."""
 
+import numpy as np
 import pytest
-import torch
 
 import vlmx
 from tests.support.local_runs import (
@@ -11,40 +11,34 @@ from tests.support.local_runs import (
     QUESTIONS,
     ask,
     forget_answers,
-    logits_of,
+    logprobs_of,
     moving_patch,
-    recorded_logits,
 )
+from vlmx.backends.local import sequences
 
 REUSE_EVERYTHING = vlmx.BlockPlanner(reuse_classes=("static", "shifted", "novel"))
 
 
 def assert_all_paths_agree(model, clip, store, questions, tolerance, **common):
-    with recorded_logits() as seen:
-        identity = ask(model, clip, store, questions=questions, cache_mode="identity", **common)
-    stock = dict(seen[1::2])
-    paths = {"identity": dict(seen[::2])}
+    stock, _ = logprobs_of(model, clip, store, "dense", questions=questions, cache_mode="identity", **common)
+    identity = ask(model, clip, store, questions=questions, cache_mode="identity", **common)
     for outcome in identity.values():
-        assert outcome.error is None
+        assert outcome.details["logit_difference"] < tolerance
         assert outcome.prediction.text == outcome.dense.text
-        assert not outcome.feature_cache_hit
+        assert outcome.prediction.visual_tokens == outcome.dense.visual_tokens > 0
 
-    backwards = {"questions": questions[::-1], **common}
-    paths["refresh"], refreshed = logits_of(
-        model, clip, store, planner=vlmx.BlockPlanner(refresh_interval=1), **backwards
-    )
+    paths, all_fresh = {}, {"planner": vlmx.BlockPlanner(refresh_interval=1), "dense_reference": False, **common}
+    paths["refresh"], refreshed = logprobs_of(model, clip, store, questions=questions[::-1], **all_fresh)
     forget_answers(store)
-    paths["replay"], replayed = logits_of(model, clip, store, cache_mode="dense", questions=questions[-1:], **common)
-    for question, outcome in [*refreshed.items(), *replayed.items()]:
-        assert outcome.feature_cache_hit and outcome.counts["frames_encoded"] == 0
-        assert outcome.prediction.text == identity[question].dense.text
-    for name, logits in paths.items():
-        assert logits, name
-        for question, values in logits.items():
-            torch.testing.assert_close(values, stock[question], atol=tolerance, rtol=0)
+    paths["replay"], replayed = logprobs_of(model, clip, store, cache_mode="dense", questions=questions[-1:], **common)
+    for outcome in [*refreshed.values(), *replayed.values()]:
+        assert outcome.feature_cache_hit and outcome.counts["frames_encoded"] == 0 and not outcome.answer_cache_hit
+    for logprobs in paths.values():
+        for question, values in logprobs.items():
+            np.testing.assert_allclose(values, stock[question], atol=tolerance, rtol=0)
 
-    stale, _ = logits_of(model, clip, store, planner=REUSE_EVERYTHING, questions=questions[:1], **common)
-    assert (stale[questions[0]] - stock[questions[0]]).abs().max() > 20 * tolerance
+    stale, _ = logprobs_of(model, clip, store, planner=REUSE_EVERYTHING, questions=questions[:1], **common)
+    assert np.abs(stale[questions[0]] - stock[questions[0]]).max() > 20 * tolerance
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -88,13 +82,17 @@ def test_identity_holds_under_every_kind_of_prompt(tiny_model, tmp_path, family,
         assert outcome.prediction.text == outcome.dense.text
 
 
-def test_identity_notices_a_broken_mixing_step(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("vlmx.backends.local.features.mix", lambda features, fresh: features.flip(0))
-    model, clip = vlmx.LocalModel(tiny_model(), device="cpu"), moving_patch(tmp_path / "clip.mp4")
-    ask(
-        model, clip, tmp_path, cache_mode="dense", frame_size=128
-    )  # fills the answer store, which identity must not read
-    outcome = ask(model, clip, tmp_path, cache_mode="identity", frame_size=128)[QUESTIONS[0]]
-    assert outcome.details["logit_difference"] > 1e-3
-    assert not outcome.answer_cache_hit
-    assert "computed differently" in outcome.warnings[0]
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_identity_passes_rounding_and_notices_tokens_out_of_order(tiny_model, tmp_path, monkeypatch, family, dtype):
+    model, clip = vlmx.LocalModel(tiny_model(family), device="cpu", dtype=dtype), moving_patch(tmp_path / "clip.mp4")
+    settings = {"frame_size": FRAME_SIZES[family], "max_tokens": 1}
+    ask(model, clip, tmp_path, cache_mode="dense", **settings)  # fills the answer store, which identity must not read
+    assert [outcome.warnings for outcome in ask(model, clip, tmp_path, cache_mode="identity", **settings).values()] == [
+        ()
+    ] * 3
+    tokens = sequences.visual_tokens
+    monkeypatch.setattr(sequences, "visual_tokens", lambda visual: tokens(visual).flip(0))
+    for outcome in ask(model, clip, tmp_path, cache_mode="identity", **settings).values():
+        assert outcome.details["logit_difference"] > outcome.details["logit_tolerance"]
+        assert "computed differently" in outcome.warnings[0] and not outcome.answer_cache_hit

@@ -7,9 +7,12 @@ import safetensors.torch
 import torch
 
 import vlmx
-from tests.support.local_runs import QUESTIONS, ask, moving_patch
-from vlmx.backends.local import adapter
-from vlmx.backends.local.features import mix
+from tests.support.local_runs import QUESTIONS, adapter_of, ask, moving_patch
+from vlmx.backends.local.sequences import visual_tokens
+from vlmx.backends.normalising import Normaliser
+from vlmx.backends.stages.controls import Shown
+from vlmx.core.records import Visual
+from vlmx.reuse.accounting import source_steps
 from vlmx.video.write import write_video
 
 
@@ -18,13 +21,15 @@ def clip(tmp_path):
     return moving_patch(tmp_path / "clip.mp4")
 
 
+def shown_at(view):
+    times_s = view.frame_times_s
+    return Shown(frame_ids=tuple(map(str, times_s)), true_times_s=times_s, shape=(128, 128), duration_s=view.duration_s)
+
+
 def prompt_text(model, view, task="choice"):
-    model.open(vlmx.Settings(feature_replay=False), vlmx.BenchmarkInfo(name="test", task=task), None)
-    local = model.setup.adapter
-    model.close()
-    return local.processor.tokenizer.decode(
-        local.token_ids(local.chat_text(vlmx.Prompt("When?"), view), view)[0]
-    ), local
+    local, shown = adapter_of(model, task), shown_at(view)
+    text = local.chat_text(vlmx.Prompt("When?"), shown)
+    return local.expanded(text, shown) if view.frame_times_s else text, local
 
 
 def test_video_input_carries_true_times(tiny_model):
@@ -39,7 +44,7 @@ def test_qwen25_gets_the_true_gap_and_words_where_a_gap_would_mislead(tiny_model
     model = vlmx.LocalModel(tiny_model("qwen2_5_vl"), input="video")
     even = vlmx.View((0.0, 3.0, 6.0), 7.0)
     text, local = prompt_text(model, even, "grounding")
-    assert local.layout(even)["second_per_grid_ts"].tolist() == [6.0]
+    assert local.layout(shown_at(even))["second_per_grid_ts"].tolist() == [6.0]
     assert "seconds" not in text
     assert "at 50.0, 53.0 seconds" in prompt_text(model, vlmx.View((50.0, 53.0), 60.0), "grounding")[0]
 
@@ -75,7 +80,8 @@ def test_a_known_change_gives_the_exact_ratios(tiny_model, tmp_path, input, fram
 def test_mixing_chains_every_level():
     features = torch.arange(4.0)[:, None, None, None].expand(4, 2, 2, 3)  # each feature is its step's number
     fresh = np.array([[[1, 1]], [[0, 1]], [[0, 0]], [[1, 0]]], dtype=bool)
-    assert mix(features, fresh)[:, 1, :, 0].tolist() == [[0, 0], [0, 1], [0, 1], [3, 1]]
+    visual = Visual(embeddings=features, grid=(1, 2), times_s=(), sources=source_steps(fresh), kept=np.ones_like(fresh))
+    assert visual_tokens(visual)[:, 1, 0].tolist() == [0, 0, 0, 1, 0, 1, 3, 1]
 
 
 def test_option_logprobs_choose_the_likeliest_letter(tiny_model, tmp_path, clip):
@@ -153,7 +159,7 @@ def test_one_bad_question_fails_alone(tiny_model, tmp_path, clip):
 
 def test_running_out_of_memory_fails_the_item_with_a_hint(tiny_model, tmp_path, clip, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(adapter.Adapter, "pixel_inputs", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        patch.setattr(Normaliser, "to_device", lambda *_: torch.empty(2**60, dtype=torch.uint8))
         outcomes = ask(vlmx.LocalModel(tiny_model(), device="cpu"), clip, tmp_path, frame_size=64)
     assert all("Out of memory on cpu. Lower frame_count" in outcome.error for outcome in outcomes.values())
     assert ask(vlmx.LocalModel(tiny_model()), clip, tmp_path, frame_size=64)[QUESTIONS[0]].error is None

@@ -44,7 +44,7 @@ def test_a_slow_fade_is_noticed_and_a_small_change_may_be_tolerated(tmp_path):
 
 def test_a_stored_index_needs_neither_weights_nor_frames(video, tmp_path, monkeypatch):
     first = searched(ColourRetriever(), Clip(video), store=tmp_path)
-    monkeypatch.setattr(encoder.Encoder, "towers", None)
+    monkeypatch.setattr(encoder.Embedder, "towers", None)
     monkeypatch.setattr(ClipReader, "stream", None)
     again = searched(ColourRetriever(smoothing_s=9, batch_size=3), Clip(video), store=tmp_path)
     window = searched(ColourRetriever(), Clip(video, 265, 285), store=tmp_path)
@@ -89,25 +89,38 @@ def test_parallel_jobs_index_a_video_once(video, tmp_path):
     assert sorted(job.result().frames_embedded for job in jobs) == [0, 0, 7]
 
 
-def test_decoding_goes_on_during_encoding_but_not_far(video, monkeypatch):
-    stream, embed, is_ahead, decoded, leads = ClipReader.stream, ColourTowers.embed_frames, threading.Event(), [], []
+def test_a_long_video_is_split_across_decoders_that_work_ahead_but_not_far(video, monkeypatch):
+    stream, embed, together, started, leads = ClipReader.stream, ColourTowers.embed_frames, threading.Barrier(2), [], []
 
-    def counted(*arguments, **options):
-        for frame in stream(*arguments, **options):
-            decoded.append(None)
-            if len(decoded) == 8:
-                is_ahead.set()
-            yield frame
+    def counted(*arguments):
+        started.append(None)
+        if len(started) <= 2:
+            together.wait(30)  # breaks unless two parts are decoded at once
+        return stream(*arguments)
 
-    def waiting(self, pixels):
-        assert is_ahead.wait(30)
-        leads.append(len(decoded) - 4 * len(leads))
+    def noting(self, pixels):
+        leads.append(len(started) - len(leads) - 1)
         return embed(self, pixels)
 
+    monkeypatch.setattr("vlmx.backends.clips.usable_cores", lambda: 2)
     monkeypatch.setattr(ClipReader, "stream", counted)
-    monkeypatch.setattr(ColourTowers, "embed_frames", waiting)
-    searched(ColourRetriever(skip_duplicates=False, batch_size=4), Clip(video))
-    assert len(leads) == 75 and max(leads) <= 16
+    monkeypatch.setattr(ColourTowers, "embed_frames", noting)
+    searched(ColourRetriever(skip_duplicates=False, batch_size=128, fps=2), Clip(video))
+    assert len(leads) == len(started) == 5 and max(leads) <= 2
+
+
+def test_running_out_of_memory_halves_the_batch(video, monkeypatch):
+    whole, embed, sizes = searched(ColourRetriever(skip_duplicates=False), Clip(video)), ColourTowers.embed_frames, []
+
+    def small(self, pixels):
+        sizes.append(len(pixels))
+        if len(pixels) > 5:
+            raise MemoryError
+        return embed(self, pixels)
+
+    monkeypatch.setattr(ColourTowers, "embed_frames", small)
+    found = searched(ColourRetriever(skip_duplicates=False), Clip(video))
+    assert sizes == [16, 8] + [4] * 75 and found.scores["red"].tolist() == whole.scores["red"].tolist()
 
 
 @pytest.mark.parametrize(

@@ -118,3 +118,12 @@ def test_real_siglip_finds_the_demos_events(tmp_path):
     benchmark = DemoGrounding(tmp_path)
     run = vlmx.evaluate(benchmark, SiglipRetriever(), tmp_path / "run", settings=settings, selection=selection)
     assert run.metrics["miou"] > 0.85 and run.metrics["frames_skipped_share"] > 0.9
+
+
+def test_weights_replaced_during_a_run_store_nothing(folder, tmp_path):
+    with closing(ClipRetriever(name=str(tiny_open_clip(tmp_path / "m", 1)))) as retriever:
+        retriever.open_for_search(vlmx.Settings(feature_cache_dir=tmp_path / "store"), None)
+        tiny_open_clip(tmp_path / "m", 2)
+        with pytest.raises(vlmx.UsageError, match="changed during the run"):
+            retriever.search(vlmx.Clip(folder / "v.mp4"), ["red"])
+    assert not [*tmp_path.glob("store/*/texts/*/*"), *tmp_path.glob("store/*/embeddings/*/*")]

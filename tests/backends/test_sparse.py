@@ -5,47 +5,73 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import vlmx
-from tests.support.local_runs import DEVICES, FAMILIES, FRAME_SIZES, QUESTIONS, ask, moving_patch
-from vlmx.backends.local.features import mix
-from vlmx.backends.local.sparse import encode_sparsely
+from tests.support.local_runs import DEVICES, FAMILIES, FRAME_SIZES, QUESTIONS, adapter_of, ask, moving_patch
+from tests.support.tiny_models import build_qwen
+from vlmx.backends.local import attention
+from vlmx.backends.local.sparse import tower_pass
 
 STEPS = 5
 
 
 def open_adapter(folder, size, input="images", device="cpu", dtype="float32"):
-    model = vlmx.LocalModel(folder, input=input, device=device, dtype=dtype)
-    model.open(vlmx.Settings(frame_size=size, feature_replay=False), vlmx.BenchmarkInfo(name="test"), None)
-    adapter = model.setup.adapter
-    model.close()
-    shape = (STEPS, adapter.format.frames_per_step, size, size, 3)
-    pixels = np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
-    return adapter, [adapter.pixel_inputs(step) for step in pixels]
+    adapter = adapter_of(vlmx.LocalModel(folder, input=input, device=device, dtype=dtype))
+    height, width = (size, size) if isinstance(size, int) else size
+    return adapter, np.random.default_rng(0).integers(
+        0, 256, (STEPS, adapter.format.frames_per_step, height, width, 3), dtype=np.uint8
+    )
 
 
-def random_plan(adapter, share):
-    side = adapter.format.blocks_per_side
-    fresh = np.random.default_rng(1).random((STEPS, side, side)) < share
+def random_plan(adapter, pixels, share):
+    fresh = (
+        np.random.default_rng(1).random((STEPS, *(side // adapter.format.block_px for side in pixels.shape[2:4])))
+        < share
+    )
     fresh[0] = True
     return fresh
 
 
-def sparse(adapter, inputs, fresh):
-    return encode_sparsely(adapter.tower(), inputs.__getitem__, fresh, adapter.model.device)
+def sparse(adapter, pixels, fresh):
+    return tower_pass(adapter.tower(fresh.shape[1:]), adapter.normaliser, pixels, fresh)[0]
+
+
+def stock(adapter, step):
+    """transformers' own processor and tower on one step, as [levels, blocks, width]."""
+    model, options = adapter.model, {"do_resize": False, "input_data_format": "channels_last", "return_tensors": "pt"}
+    if adapter.format.as_video:
+        inputs = adapter.processor.video_processor([step], do_sample_frames=False, **options)
+    else:
+        unsplit = {"do_image_splitting": False, "max_image_size": {"longest_edge": step.shape[1]}}
+        inputs = adapter.processor.image_processor(
+            [list(step)], **options, **unsplit if hasattr(model.model, "connector") else {}
+        )
+    inputs = {name: value.to(model.device) for name, value in inputs.items() if torch.is_tensor(value)}
+    if hasattr(model.model, "connector"):
+        return model.get_image_features(inputs["pixel_values"]).pooler_output[0][None]
+    output = (model.get_video_features if adapter.format.as_video else model.get_image_features)(**inputs)
+    return torch.stack([level[0] for level in (output.pooler_output, *output.get("deepstack_features", ()))])
+
+
+def mix(features, fresh):
+    mixed = features.clone()
+    for step in range(1, len(fresh)):
+        mixed[step][:, ~fresh[step].ravel()] = mixed[step - 1][:, ~fresh[step].ravel()]
+    return mixed
 
 
 def reference(adapter, inputs, fresh):
     """Runs the stock tower on every patch, and hands each layer the old keys and values of the stale patches."""
-    inner, side = adapter.model.model, adapter.format.blocks_per_side
+    inner, (rows, side) = adapter.model.model, fresh.shape[1:]
     if hasattr(inner, "vision_model"):
         layers, per_side = inner.vision_model.encoder.layers, inner.config.scale_factor
         projections = [linear for layer in layers for linear in (layer.self_attn.k_proj, layer.self_attn.v_proj)]
-        block_of_patch = np.arange(side * side).reshape(side, side).repeat(per_side, 0).repeat(per_side, 1).ravel()
+        block_of_patch = np.arange(rows * side).reshape(rows, side).repeat(per_side, 0).repeat(per_side, 1).ravel()
     else:
-        projections, blocks = [layer.attn.qkv for layer in inner.visual.blocks], list(range(side * side))
+        projections, blocks = [layer.attn.qkv for layer in inner.visual.blocks], list(range(rows * side))
         if hasattr(inner.visual, "window_size"):
             window = inner.visual.window_size // adapter.format.block_px
             blocks.sort(key=lambda block: (block // side // window, block % side // window))
@@ -61,7 +87,7 @@ def reference(adapter, inputs, fresh):
         with ExitStack() as hooks:
             for projection in projections:
                 hooks.enter_context(projection.register_forward_hook(keep_stale))
-            features.append(adapter.encode(step_inputs))
+            features.append(stock(adapter, step_inputs))
     return mix(torch.stack(features), fresh)
 
 
@@ -70,12 +96,14 @@ def reference(adapter, inputs, fresh):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_features(tiny_model, family, input, device):
     size = 96 if (family, input) == ("smolvlm", "video") else FRAME_SIZES[family]
+    if family != "smolvlm" and input == "video":
+        size = (size - 2 * (28 if family == "qwen2_5_vl" else 32), size)  # no square
     adapter, inputs = open_adapter(tiny_model(family), size, input, device)
     tolerance = {"atol": 1e-4 if device == "cpu" else 2e-3, "rtol": 0}
-    dense = torch.stack([adapter.encode(step) for step in inputs])
-    torch.testing.assert_close(sparse(adapter, inputs, random_plan(adapter, 1)), dense, **tolerance)
+    dense = torch.stack([stock(adapter, step) for step in inputs])
+    torch.testing.assert_close(sparse(adapter, inputs, random_plan(adapter, inputs, 1)), dense, **tolerance)
 
-    fresh = random_plan(adapter, 0.4)
+    fresh = random_plan(adapter, inputs, 0.4)
     fresh[2] = False
     features = sparse(adapter, inputs, fresh)
     torch.testing.assert_close(features, reference(adapter, inputs, fresh), **tolerance)
@@ -83,13 +111,16 @@ def test_features(tiny_model, family, input, device):
 
     fresh[3] = True  # a refresh leaves no trace of what came before
     torch.testing.assert_close(sparse(adapter, inputs, fresh)[3], dense[3], **tolerance)
-    assert torch.equal(adapter.encode(inputs[0]), dense[0])  # and the shared model is as it was
+    assert torch.equal(stock(adapter, inputs[0]), dense[0])  # and the shared model is as it was
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_half_precision_stays_close_to_the_stock_tower(tiny_model, family):
     adapter, inputs = open_adapter(tiny_model(family), FRAME_SIZES[family], dtype="bfloat16")
-    features, dense = sparse(adapter, inputs, random_plan(adapter, 1)), torch.stack(list(map(adapter.encode, inputs)))
+    features, dense = (
+        sparse(adapter, inputs, random_plan(adapter, inputs, 1)),
+        torch.stack([stock(adapter, step) for step in inputs]),
+    )
     assert features.dtype == torch.bfloat16
     assert torch.cosine_similarity(features.float(), dense.float(), dim=-1).min() > 0.999
 
@@ -103,18 +134,57 @@ def test_flops_follow_the_fresh_share(tiny_model, family):
             work()
         return counter.get_total_flops()
 
-    dense = flops(lambda: [adapter.encode(step) for step in inputs])
+    dense = flops(lambda: [stock(adapter, step) for step in inputs])
     for share in (0, 0.25, 0.6, 1):
-        fresh = random_plan(adapter, share)
+        fresh = random_plan(adapter, inputs, share)
         assert flops(lambda fresh=fresh: sparse(adapter, inputs, fresh)) / dense == pytest.approx(
             fresh.mean(), abs=0.01
         )
 
 
-def test_a_frame_with_no_fresh_block_is_not_even_prepared(tiny_model):
-    adapter, inputs = open_adapter(tiny_model(), 64)
-    features = sparse(adapter, inputs[:1], random_plan(adapter, 0))
-    assert torch.equal(features[-1], features[0])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_clip_may_be_cut_between_passes_anywhere(tiny_model, family):
+    adapter, inputs = open_adapter(tiny_model(family), FRAME_SIZES[family])
+    fresh = random_plan(adapter, inputs, 0.4)
+    fresh[2] = False
+    parts, before = [], None
+    for cut in (slice(0, 2), slice(2, 3), slice(3, 4), slice(4, 5)):
+        part, before = tower_pass(
+            adapter.tower(fresh.shape[1:]), adapter.normaliser, inputs[cut], fresh[cut], before, hands_on=True
+        )
+        parts.append(part)
+    torch.testing.assert_close(torch.cat(parts), sparse(adapter, inputs, fresh), atol=1e-4, rtol=0)
+
+
+def test_the_one_call_of_a_gpu_is_given_the_same_windows(tiny_model, monkeypatch):
+    """Flash attention runs only on CUDA, so here its arguments are checked by torch and then read by its rule."""
+    adapter, inputs = open_adapter(tiny_model("qwen2_5_vl"), (84, 140))
+    fresh, calls, flash = random_plan(adapter, inputs, 0.3), [], attention.varlen_attn
+
+    def by_its_rule(query, key, value, query_ends, key_ends, most_queries, most_keys):
+        on_meta = (tensor.to("meta") for tensor in (query, key, value, query_ends, key_ends))
+        assert flash(*on_meta, most_queries, most_keys).shape == query.shape and query_ends.dtype == torch.int32
+        assert (most_queries, most_keys) == (query_ends.diff().max(), key_ends.diff().max())
+        calls.append(None)
+        parts = (query.split(query_ends.diff().tolist()), *(t.split(key_ends.diff().tolist()) for t in (key, value)))
+        by_head = ([part.transpose(0, 1) for part in window] for window in zip(*parts, strict=True))
+        return torch.cat([torch.nn.functional.scaled_dot_product_attention(*each).transpose(0, 1) for each in by_head])
+
+    monkeypatch.setattr(attention, "has_flash_attention", lambda _: True)
+    monkeypatch.setattr(attention, "varlen_attn", by_its_rule)
+    torch.testing.assert_close(sparse(adapter, inputs, fresh), reference(adapter, inputs, fresh), atol=1e-4, rtol=0)
+    assert len(calls) == len(adapter.model.model.visual.blocks)
+
+
+def test_an_awkward_width_is_padded_and_changes_nothing(tmp_path):
+    config, processor = build_qwen("qwen2_5_vl")
+    config.vision_config.intermediate_size = 100
+    for part in (transformers.AutoModelForImageTextToText.from_config(config), processor):
+        part.save_pretrained(tmp_path)
+    adapter, inputs = open_adapter(str(tmp_path), 56)
+    before = torch.stack([stock(adapter, step) for step in inputs])
+    torch.testing.assert_close(sparse(adapter, inputs, random_plan(adapter, inputs, 1)), before, atol=1e-4, rtol=0)
+    assert adapter.model.model.visual.blocks[0].mlp.down_proj.weight.shape[1] == 128
 
 
 def test_a_sparse_run_times_both_arms_and_replays_nothing(tiny_model, tmp_path):

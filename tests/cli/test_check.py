@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tests.support.small_runs import write_table
-from vlmx.backends.local.qwen import Qwen3Adapter
+from vlmx.backends.local.families.qwen_towers import Qwen3Tower
 
 
 @pytest.fixture
@@ -38,8 +38,8 @@ def test_every_missing_or_unreadable_video_is_listed(call, overrides, tmp_path):
 
 
 def test_a_device_that_computes_wrongly_fails_the_check(call, overrides, monkeypatch):
-    encode = Qwen3Adapter.encode
-    monkeypatch.setattr(Qwen3Adapter, "encode", lambda self, inputs: -encode(self, inputs))
+    merge = Qwen3Tower.merge
+    monkeypatch.setattr(Qwen3Tower, "merge", lambda self, hidden: -merge(self, hidden))
     checked = call("check", *overrides)
     assert checked.status == 1 and "too much to trust" in checked.out
 

@@ -1,14 +1,12 @@
-"""Local models on drawn clips, with their logits in reach."""
+"""Local models on drawn clips."""
 
-from contextlib import contextmanager
-from unittest import mock
+import json
 
 import numpy as np
 import pytest
 import torch
 
 import vlmx
-from vlmx.backends.local import replies
 from vlmx.video.write import write_video
 
 FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
@@ -31,37 +29,65 @@ def moving_patch(path, seed=0, count=8, size=128):
     return vlmx.Clip(path)
 
 
-def ask(model, clip, store, *, questions=QUESTIONS, planner=None, task="choice", prompt=vlmx.Prompt, **settings):
+def ask(
+    model,
+    clip,
+    store,
+    *,
+    questions=QUESTIONS,
+    options=("yes", "no", "maybe"),
+    planner=None,
+    task="choice",
+    prompt=vlmx.Prompt,
+    **settings,
+):
     """Outcomes by question."""
     settings = vlmx.Settings(**{"max_tokens": 4, "frame_count": 5, "feature_cache_dir": store} | settings)
     model.open(settings, vlmx.BenchmarkInfo(name="test", task=task), planner)
-    queries = [vlmx.Query(text, text, ("yes", "no", "maybe"), lambda _, text=text: prompt(text)) for text in questions]
+    queries = [vlmx.Query(text, text, options, lambda _, text=text: prompt(text)) for text in questions]
     try:
         return {outcome.item_id: outcome for outcome in model.answer(clip, queries)}
     finally:
         model.close()
 
 
-@contextmanager
-def recorded_logits():
-    """Gives a list that gains (question, first logits) for each reply that a model really computes."""
-    seen, real = [], replies._as_reply
-
-    def record(adapter, request, *arguments):
-        reply = real(adapter, request, *arguments)
-        seen.append((request.prompt.text, reply.first_logits.cpu()))
-        return reply
-
-    with mock.patch.object(replies, "_as_reply", record):
-        yield seen
-
-
-def logits_of(model, clip, store, **arguments):
-    """The prediction arm's first logits by question, and the outcomes."""
-    with recorded_logits() as seen:
-        outcomes = ask(model, clip, store, **{"dense_reference": False} | arguments)
+def logprobs_of(model, clip, store, arm="prediction", **arguments):
+    """One arm's logprobs of 26 letters by question, and the outcomes."""
+    outcomes = ask(model, clip, store, answer_mode="option_logprobs", options=("option",) * 26, **arguments)
     assert not any(outcome.error for outcome in outcomes.values()), outcomes
-    return dict(seen), outcomes
+    return {text: np.array(getattr(outcome, arm).option_logprobs) for text, outcome in outcomes.items()}, outcomes
+
+
+def adapter_of(model, task="choice", **settings):
+    model.open(vlmx.Settings(feature_replay=False, **settings), vlmx.BenchmarkInfo(name="test", task=task), None)
+    model.close()
+    return model._placement.adapter()
+
+
+def clips_table(folder, frame_counts=(8, 6, 4), questions=3):
+    """Clips of different lengths, with questions of different lengths."""
+    rows = []
+    for clip, count in enumerate(frame_counts):
+        moving_patch(folder / f"{clip}.mp4", seed=clip, count=count)
+        for number in range(questions):
+            row = {"id": f"{clip}-{number}", "video": f"{clip}.mp4", "options": ["a", "b", "c"], "answer": "B"}
+            rows.append(row | {"question": "What is it? " * (1 + clip) + "Say. " * number})
+    (folder / "table.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder / "table.jsonl"
+
+
+def rows_by_id(table, model, planner=None, selection=None, **settings):
+    """A new run each time, with no store unless one is named."""
+    run = vlmx.evaluate(
+        vlmx.Custom(table),
+        model,
+        table.parent / f"run-{len(list(table.parent.iterdir()))}",
+        planner=planner,
+        settings=vlmx.Settings(**{"feature_replay": "feature_cache_dir" in settings, "max_tokens": 4} | settings),
+        selection=selection,
+        options=vlmx.RunOptions(allow_dirty=True),
+    )
+    return {row["item_id"]: row for row in run.rows()}
 
 
 def forget_answers(store):

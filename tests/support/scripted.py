@@ -1,4 +1,4 @@
-"""Real run folders without a model: real clips, planner and run loop, and seeded answers."""
+"""Real run folders without weights: the real pipeline, around an encoder and a generator that follow a script."""
 
 import json
 import random
@@ -6,19 +6,22 @@ import string
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from tests.support.videos import make_video
 from vlmx.backends.clips import ClipReader
-from vlmx.backends.controls import Projector, clip_rng
+from vlmx.backends.pipeline import PipelineBackend
+from vlmx.backends.stages.model import Reply, Setup
 from vlmx.benchmarks.custom import Custom
-from vlmx.core.protocols import Backend, BackendInfo, Footage
-from vlmx.core.records import Outcome, Prediction, Timing, View
+from vlmx.core.protocols import Backend, BackendInfo
+from vlmx.core.records import Outcome, Prediction, Timing, View, Visual
 from vlmx.core.selection import Selection
 from vlmx.core.settings import Settings
-from vlmx.reuse.accounting import account, scatter_at_random
 from vlmx.reuse.planner import BlockPlanner
 from vlmx.runs.evaluate import evaluate
 from vlmx.runs.loop import RunOptions
 from vlmx.store.disk import Store
+from vlmx.video.sampler import Sampler
 
 RIGHT = "the right one"
 OPTIONS = [RIGHT, "a wrong one", "another wrong one", "the last wrong one"]
@@ -26,51 +29,69 @@ _SIZE, _BLOCK_PX = 128, 16
 _READERS = {}
 
 
-class Scripted(Backend):
+class Scripted(PipelineBackend):
     """Finds the option `RIGHT` more often the more fresh frames it has. The same plan gives the same answer."""
 
     def __init__(self, name: str = "scripted") -> None:
         self.name = name
 
     def open(self, settings, benchmark, planner):
-        self.settings, self.planner = settings, planner or BlockPlanner()
-        self.mode = settings.cache_mode or "default"
+        settings, generator = replace(settings, cache_mode=settings.cache_mode or "default"), _Guesser(self.name)
         # One decoder for all runs, since starting its process takes longer than a run.
         if not _READERS:
             _READERS["all"] = ClipReader(Store(None), 60)
-        self.projector = Projector(_READERS["all"], settings, benchmark.sampling, _SIZE)
-        return BackendInfo(cache_mode=self.mode, environment={"device_name": "scripted clock"})
+        self._pipeline_setup = Setup(
+            settings=settings,
+            store=Store(None),
+            reader=_READERS["all"],
+            sampler=Sampler(settings.frame_count, benchmark.sampling, _SIZE),
+            encoder=_Blank(),
+            generator=generator,
+            planner=planner or BlockPlanner(),
+        )
+        environment = {"device_name": "scripted clock"}
+        return BackendInfo(cache_mode=settings.cache_mode, environment=environment, applies_control=True)
 
-    def answer(self, clip, queries):
-        shown, reuse = self.projector.show(clip), None
-        count = len(shown.frame_ids)
-        if self.mode in ("default", "sparse") and count:
-            footage = Footage(step_count=count, block_px=_BLOCK_PX, load=lambda: shown.pixels()[:, None])
-            fresh = self.planner.plan(footage)
-            if self.settings.control == "random_reuse":
-                fresh = scatter_at_random(fresh, shown.boxes, _BLOCK_PX, 1, clip_rng(clip, self.settings.seed))
-            reuse = account(fresh, shown.boxes, _BLOCK_PX, 1)
-        has_dense = self.mode != "dense" and self.settings.dense_reference
-        for query in queries:
-            yield Outcome(
-                item_id=query.item_id,
-                prompt=query.prompt(shown.view),
-                frame_times_s=shown.true_times_s,
-                prediction=self._reply(query, count, reuse),
-                dense=self._reply(query, count, None) if has_dense else None,
-                reuse=reuse,
-            )
+    def close(self):
+        pass
 
-    def _reply(self, query, count, reuse):
-        fresh_frames = sum(reuse.fresh_share_by_frame) if reuse else count
-        seen = fresh_frames if self.settings.control == "none" else min(fresh_frames, 1.5)
-        difficulty = random.Random(f"{self.name}{query.item_id}").random()
-        is_wrong = difficulty > 0.25 + 0.5 * seen / (seen + 3)
+
+class _Blank:
+    key, block_px, frames_per_step, keeps_clips_apart = "blank", _BLOCK_PX, 1, False
+    stack = staticmethod(np.stack)
+
+    def load(self):
+        pass
+
+    def encode(self, steps):
+        return [np.zeros((1, step.fresh.size, 1)) for step in steps]
+
+
+class _Guesser:
+    is_replayable = False
+
+    def __init__(self, name):
+        self.key = name
+
+    def generate(self, requests, visuals, *, is_timed):
+        for request in requests:
+            yield request, self._reply(request, visuals[request.visual_key])
+
+    def _reply(self, request, visual):
+        times_s, lines = request.shown.true_times_s, request.prompt.text.splitlines()
+        count = fresh_frames = len(times_s)
+        if isinstance(visual, Visual):
+            pictured = visual.sources[:, 2:-2]  # the rows of blocks between the letterbox's bars
+            fresh_frames = (pictured == np.arange(count)[:, None, None]).mean() * count
+        seen = fresh_frames if list(times_s) == sorted(times_s) else min(fresh_frames, 1.5)
+        item_id = f"q{lines[0].removeprefix('What is ').removesuffix('?')}"
+        is_wrong = random.Random(f"{self.key}{item_id}").random() > 0.25 + 0.5 * seen / (seen + 3)
         # Some items always fall to any reuse, so that flips never hang on an encoder's exact pixels.
-        is_fragile = random.Random(f"fragile{query.item_id}").random() < 0.25
-        index = query.options.index(RIGHT) + (is_wrong or (is_fragile and fresh_frames < count))
+        is_fragile = random.Random(f"fragile{item_id}").random() < 0.25
+        right = next(line[0] for line in lines if line.endswith(RIGHT))
+        index = string.ascii_uppercase.index(right) + (is_wrong or (is_fragile and fresh_frames < count))
         timing = Timing(vision=0.1 * fresh_frames, prefill=0.02 * count, generate=0.05)
-        return Prediction(string.ascii_uppercase[index % len(query.options)], timing)
+        return Reply(text=string.ascii_uppercase[index % len(OPTIONS)], timing=timing)
 
 
 class Replies(Backend):

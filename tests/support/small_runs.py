@@ -8,8 +8,9 @@ from pathlib import Path
 import vlmx
 from tests.support.videos import frame_numbers, make_video
 from vlmx.backends.clips import ClipReader
-from vlmx.backends.controls import Projector
+from vlmx.backends.stages.controls import show
 from vlmx.store.disk import Store
+from vlmx.video.sampler import Sampler
 
 ANYWHERE = vlmx.RunOptions(allow_dirty=True)
 REPOSITORY = Path(__file__).resolve().parents[2]
@@ -37,12 +38,12 @@ class FrameReader(vlmx.Backend):
         self.delay_s, self.journal, self.outage, self.threads = delay_s, journal, outage, threads
 
     def open(self, settings, benchmark, planner):
-        reader = ClipReader(Store.for_run(settings), settings.decode_timeout_s)
-        self.projector = Projector(reader, settings, benchmark.sampling, 96)
+        self.reader = ClipReader(Store.for_run(settings), settings.decode_timeout_s)
+        self.settings, self.sampler = settings, Sampler(settings.frame_count, benchmark.sampling, 96)
         return vlmx.BackendInfo(concurrent_clips=self.threads)
 
     def answer(self, clip, queries):
-        shown = self.projector.show(clip)
+        shown = show(self.reader.read(self.reader.locate(clip, self.sampler)), self.settings)
         for query in queries:
             if self.outage and self.outage.exists():
                 yield vlmx.Outcome(item_id=query.item_id, error="The server is down.")
@@ -59,8 +60,8 @@ class FrameReader(vlmx.Backend):
             )
 
     def close(self):
-        if hasattr(self, "projector"):
-            self.projector.reader.close()
+        if hasattr(self, "reader"):
+            self.reader.close()
 
 
 def frame_reader_overrides(folder, table):

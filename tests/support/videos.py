@@ -40,7 +40,7 @@ def frame_number(pixels, box=None):
 
 def frame_numbers(sample):
     """The numbers in a `ClipReader` sample."""
-    return [frame_number(pixels, box) for pixels, box in zip(sample.pixels(), sample.boxes, strict=True)]
+    return [frame_number(pixels, box) for pixels, box in zip(sample.pixels, sample.boxes, strict=True)]
 
 
 def make_video(

@@ -9,6 +9,37 @@ from vlmx.core.errors import UsageError
 from vlmx.store.disk import Store
 from vlmx.store.fingerprint import fingerprint
 
+_READ_ONCE = (".json", ".jsonl", ".jinja", ".txt", ".md", ".log", ".csv", ".yaml")
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Files as they stood before they were named. Loaded weights may be mapped from them, and change with them."""
+
+    states: tuple[tuple[Path, tuple[int, ...] | None], ...] = ()
+
+    @classmethod
+    def over(cls, *paths: Path) -> "Watch":
+        files = (file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path]))
+        return cls(tuple((file, _state(file)) for file in files if file.is_file() and not file.name.startswith(".")))
+
+    def require_unchanged(self, *, is_loaded: bool = True) -> None:
+        """Call it after the work and before its result is kept. Once a model is loaded, only its weights matter."""
+        for path, state in self.states:
+            if not (is_loaded and path.suffix in _READ_ONCE) and _state(path) != state:
+                raise UsageError(
+                    f"{path} changed during the run, so the model is no longer the one recorded. Nothing computed "
+                    "since was kept. Put the file back and resume, or run the new weights in another output_dir."
+                )
+
+
+def _state(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -17,6 +48,7 @@ class Checkpoint:
     revision: str
     """The hub's commit, or a digest of the folder's content."""
     is_folder: bool
+    watch: Watch = Watch()
 
     @property
     def hub_revision(self) -> str | None:
@@ -43,7 +75,8 @@ def find_checkpoint(name: str, revision: str | None, store: Store) -> Checkpoint
     if folder.is_dir():
         if revision is not None:
             raise UsageError(f"model.revision applies to hub models, and {name} is a folder. Leave it out.")
-        return Checkpoint(str(folder.resolve()), fingerprint(folder, store), is_folder=True)
+        watch = Watch.over(folder := folder.resolve())
+        return Checkpoint(str(folder), fingerprint(folder, store), is_folder=True, watch=watch)
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.exists():
         raise UsageError(f"model.name={name} is not a folder. Give a model's folder, or a hub id such as owner/model.")
     config = _hub_file(name, "config.json", revision)

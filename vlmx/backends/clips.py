@@ -2,74 +2,123 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, astuple, dataclass, field, replace
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vlmx.core.concurrency import THREAD_NAME, usable_cores
 from vlmx.core.errors import VideoError
-from vlmx.core.protocols import Sampling
 from vlmx.core.records import Box, Clip, Frame
 from vlmx.store.disk import Store, content_key
 from vlmx.store.fingerprint import fingerprint
-from vlmx.video.choose import choose
 from vlmx.video.decoder import Decoder
-from vlmx.video.fit import Canvas, Fit
+from vlmx.video.fit import Canvas
 from vlmx.video.index import StaleIndex, VideoIndex
 from vlmx.video.paths import file_state, unreadable
-from vlmx.video.prefetch import Prefetcher
+from vlmx.video.sampler import Sampler
 from vlmx.video.version import pixel_version
 
 MAX_SAMPLE_GB = 16
+MAX_BYTES_AHEAD = 2**30
+"""Of pixels that have been decoded and wait for the model."""
+_MAX_DECODERS = 32
 _INDEXES_HELD = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sample:
     """The frames chosen from one clip at one size."""
 
+    clip: Clip
+    sampler: Sampler
+    video_key: str
+    is_exact: bool
+    """Chosen from a full decode's index, since the packets' proved wrong."""
+    positions: tuple[int, ...]
     frame_ids: tuple[str, ...]
     """A content key for each frame, the same whatever the frame count or window."""
     times_s: tuple[float, ...]
     """True times, from the video's first frame."""
-    boxes: tuple[Box, ...]
+    canvas: Canvas
     duration_s: float
     """Of the whole video."""
     warnings: tuple[str, ...]
-    pixels: Callable[[], NDArray[np.uint8]]
-    """Gives [frames, height, width, 3], reading or decoding on the first call only. May raise `VideoError`."""
+    boxes: tuple[Box, ...] | None = None
+    """None until these frames have been decoded once, which also proves the index."""
+    pixels: tuple[NDArray[np.uint8], ...] | None = field(default=None, compare=False, repr=False)
+    """[height, width, 3] each, once read."""
+    index: VideoIndex | None = field(default=None, compare=False, repr=False)
 
-
-class _Request(NamedTuple):
-    clip: Clip
-    frame_count: int
-    sampling: Sampling
-    size: int
-    fit: Fit
+    @property
+    def size_bytes(self) -> int:
+        return len(self.positions) * self.canvas.width * self.canvas.height * 3
 
 
 class ClipReader:
-    """A backend's way to frames. Its methods raise `VideoError` for a clip that cannot be read."""
+    """The way to frames. Its methods raise `VideoError` for a clip that cannot be read, and threads may share it."""
 
     def __init__(self, store: Store, timeout_s: float) -> None:
+        self.decoders = min(usable_cores(), _MAX_DECODERS)
+        self.pool = ThreadPoolExecutor(self.decoders, THREAD_NAME)
+        """Each of its threads drives one supervised decoder process."""
         self._store = store
         self._decoder = Decoder(timeout_s)
-        self._prefetcher = Prefetcher(self._sample)
         self._lock = threading.Lock()
+        self._turns: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
         self._video_keys: dict[str, str] = {}
         self._indexes: OrderedDict[str, VideoIndex] = OrderedDict()
         self._refuted: set[str] = set()
 
-    def sample(self, clip: Clip, count: int, sampling: Sampling, size: int, *, letterbox: bool = True) -> Sample:
-        """At most `count` frames, on a black square or else unpadded with the longest side at most `size`."""
-        return self._prefetcher.take(_Request(clip, count, sampling, size, "letterbox" if letterbox else "inside"))
+    def locate(self, clip: Clip, sampler: Sampler) -> Sample:
+        """Which frames, and at what size. Nothing is decoded but what the video's index needs."""
+        video_key = self.video_key(clip)
+        is_exact = self._is_refuted(video_key)
+        known = {"clip": clip, "sampler": sampler, "video_key": video_key, "is_exact": is_exact}
+        if saved := self._store.get_json("samples", _sample_key(clip, sampler, video_key, is_exact)):
+            values = {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
+            values |= {"canvas": Canvas(*saved["canvas"]), "boxes": tuple(map(tuple, saved["boxes"]))}
+            return Sample(**known, **values)  # type: ignore[arg-type]
+        index = self._index(clip, video_key, is_exact)
+        chosen, canvas = sampler.choose(index, clip)
+        shared = (video_key, index.identity, astuple(canvas), pixel_version())
+        return Sample(
+            **known,  # type: ignore[arg-type]
+            positions=chosen.positions,
+            frame_ids=tuple(content_key(shared, position) for position in chosen.positions),
+            times_s=tuple(index.times_s[list(chosen.positions)].tolist()),
+            canvas=canvas,
+            duration_s=index.duration_s,
+            warnings=chosen.warnings,
+            index=index,
+        )
 
-    def prefetch(self, clip: Clip, count: int, sampling: Sampling, size: int, *, letterbox: bool = True) -> None:
-        """Start on a sample in the background. It never blocks or raises: `sample` gets the result or the error."""
-        self._prefetcher.hint(_Request(clip, count, sampling, size, "letterbox" if letterbox else "inside"))
+    def read(self, sample: Sample, held: dict[str, Frame] | None = None) -> Sample:
+        """The sample with its pixels. `held` shares frames, by id, among the samples of one clip.
+
+        If decoding refutes the index, the frames are chosen again, so only the result's times are to be trusted.
+        """
+        if sample.size_bytes > MAX_SAMPLE_GB * 1e9:
+            raise VideoError(
+                f"{len(sample.positions)} frames of {sample.clip.path} at {sample.canvas.width} x "
+                f"{sample.canvas.height} px take {sample.size_bytes / 1e9:.0f} GB, above the limit of "
+                f"{MAX_SAMPLE_GB} GB. Lower frame_count or frame_size."
+            )
+        held = {} if held is None else held
+        try:
+            self._fill(held, sample)
+        except StaleIndex:
+            self._fill(held, sample := self.locate(sample.clip, sample.sampler))
+        frames = [held[frame_id] for frame_id in sample.frame_ids]
+        done = replace(sample, boxes=tuple(f.box for f in frames), pixels=tuple(f.pixels for f in frames), index=None)
+        if sample.boxes is None:
+            names = ("positions", "frame_ids", "times_s", "duration_s", "warnings", "boxes")
+            saved = {name: getattr(done, name) for name in names} | {"canvas": astuple(done.canvas)}
+            self._store.put_json("samples", _sample_key(done.clip, done.sampler, done.video_key, done.is_exact), saved)
+        return done
 
     def index(self, clip: Clip) -> VideoIndex:
         """The index of the clip's whole video."""
@@ -81,26 +130,27 @@ class ClipReader:
         state = file_state(clip.path)
         if self._store.root is None:
             return state.key
-        if state.key in self._video_keys:
-            return self._video_keys[state.key]
-        try:
-            key = fingerprint(clip.path, self._store)
-        except OSError as error:
-            raise unreadable(clip.path, error) from None
-        if state.is_settled:
-            self._video_keys[state.key] = key
-        return key
+        with self._once(state.key):
+            if state.key in self._video_keys:
+                return self._video_keys[state.key]
+            try:
+                key = fingerprint(clip.path, self._store)
+            except OSError as error:
+                raise unreadable(clip.path, error) from None
+            if state.is_settled:
+                self._video_keys[state.key] = key
+            return key
 
     def stream(
-        self, clip: Clip, index: VideoIndex, positions: Sequence[int], size: int, *, fit: Fit
-    ) -> Iterator[Frame]:
+        self, clip: Clip, index: VideoIndex, positions: Sequence[int], canvas: Canvas
+    ) -> Generator[Frame, None, None]:
         """The frames at rising `positions`, in bounded memory and not stored.
 
         Raises `StaleIndex` if the packet index proves wrong. Then drop the frames so far and start again
         from `index(clip)`, which is now exact.
         """
         try:
-            yield from self._decoder.frames(clip, index, positions, size, fit=fit)
+            yield from self._decoder.drawn(clip, index, positions, canvas)
         except StaleIndex:
             video_key = self.video_key(clip)
             self._refuted.add(video_key)
@@ -108,7 +158,7 @@ class ClipReader:
             raise
 
     def close(self) -> None:
-        self._prefetcher.cancel()
+        self.pool.shutdown(wait=False, cancel_futures=True)
         self._decoder.close()
 
     def _is_refuted(self, video_key: str) -> bool:
@@ -118,102 +168,58 @@ class ClipReader:
         key = content_key(video_key, _folder_fps(clip), exact, pixel_version())
         index = self._indexes.get(key)
         if index is None:
-            with self._store.computing("indexes", key):
+            with self._store.computing("indexes", key), self._once(key):
+                if (index := self._indexes.get(key)) is not None:
+                    return index
                 if arrays := self._store.get_arrays("indexes", key):
                     index = VideoIndex.from_arrays(arrays)
                 else:
                     index = self._decoder.index(clip, exact=exact)
                     self._require_unchanged(clip, video_key)
                     self._store.put_arrays("indexes", key, index.to_arrays())
-        with self._lock:
-            self._indexes[key] = index
-            self._indexes.move_to_end(key)
-            if len(self._indexes) > _INDEXES_HELD:
-                self._indexes.popitem(last=False)
+                self._hold(key, index)
         return index
 
-    def _sample(self, request: _Request) -> Sample:
-        video_key = self.video_key(request.clip)
-        try:
-            return self._sample_by(request, video_key, self._is_refuted(video_key))
-        except StaleIndex:
-            return self._sample_by(request, video_key, exact=True)
+    def _once(self, key: str) -> threading.Semaphore:
+        """Windows of one video are located side by side, and must not each hash and index it."""
+        with self._lock:
+            return self._turns.setdefault(key, threading.Semaphore())
 
-    def _sample_by(self, request: _Request, video_key: str, exact: bool) -> Sample:
-        clip = request.clip
-        window = [None if end_s is None else float(end_s) for end_s in (clip.start_s, clip.end_s)]
-        focus = [[float(end_s) for end_s in stretch] for stretch in clip.focus_s]
-        key = content_key(video_key, exact, _folder_fps(clip), window, focus, request[1:], pixel_version())
-        if record := self._store.get_json("samples", key):
-            return _sample_from(record, cache(lambda: self._frames(request, video_key, exact, record)[0]))
-        index = self._index(clip, video_key, exact)
-        choice = choose(index, clip, request.frame_count, request.sampling)
-        canvas = Canvas.for_video(index.width, index.height, request.size, request.fit)
-        if (sample_gb := len(choice.positions) * canvas.width * canvas.height * 3 / 1e9) > MAX_SAMPLE_GB:
-            raise VideoError(
-                f"{len(choice.positions)} frames of {clip.path} at {request.size} px take {sample_gb:.0f} GB, "
-                f"above the limit of {MAX_SAMPLE_GB} GB. Lower frame_count or frame_size."
-            )
-        shared = (video_key, index.identity, request.size, request.fit, pixel_version())
-        record = {
-            "positions": choice.positions,
-            "frame_ids": [content_key(shared, position) for position in choice.positions],
-            "times_s": index.times_s[list(choice.positions)].tolist(),
-            "duration_s": index.duration_s,
-            "warnings": choice.warnings,
-        }
-        pixels, record["boxes"] = self._frames(request, video_key, exact, record)
-        self._store.put_json("samples", key, record)
-        return _sample_from(record, lambda: pixels)
+    def _hold(self, key: str, index: VideoIndex) -> None:
+        with self._lock:
+            self._indexes[key] = index
+            if len(self._indexes) > _INDEXES_HELD + self.decoders:
+                self._indexes.popitem(last=False)
 
-    def _frames(
-        self, request: _Request, video_key: str, exact: bool, record: dict[str, Any]
-    ) -> tuple[NDArray[np.uint8], list[Box]]:
-        """Fill one array from the store and the decoder, so that no frame is held twice."""
-        clip, frame_ids = request.clip, record["frame_ids"]
-        pixels = np.empty(0, np.uint8)
-        boxes: dict[int, Box] = {}
+    def _fill(self, held: dict[str, Frame], sample: Sample) -> None:
+        def still_missing() -> dict[str, int]:
+            for frame_id in sample.frame_ids:
+                if frame_id not in held and (arrays := self._store.get_arrays("frames", frame_id)):
+                    held[frame_id] = Frame(arrays["pixels"], tuple(arrays["box"].tolist()))
+            return {key: at for key, at in zip(sample.frame_ids, sample.positions, strict=True) if key not in held}
 
-        def keep(slot: int, frame: Frame) -> None:
-            nonlocal pixels
-            if not boxes:
-                pixels = np.empty((len(frame_ids), *frame.pixels.shape), np.uint8)
-            pixels[slot], boxes[slot] = frame.pixels, frame.box
-
-        def load_stored(slots: Sequence[int]) -> list[int]:
-            for slot in slots:
-                if arrays := self._store.get_arrays("frames", frame_ids[slot]):
-                    keep(slot, Frame(arrays["pixels"], tuple(arrays["box"].tolist())))
-            return [slot for slot in slots if slot not in boxes]
-
-        if missing := load_stored(range(len(frame_ids))):
-            with self._store.computing("frames", video_key):
-                if missing := load_stored(missing):
-                    self._require_unchanged(clip, video_key)
-                    positions = [record["positions"][slot] for slot in missing]
-                    index = self._index(clip, video_key, exact)
-                    frames = self.stream(clip, index, positions, request.size, fit=request.fit)
-                    for slot, frame in zip(missing, frames, strict=True):
-                        keep(slot, frame)
-                    self._require_unchanged(clip, video_key)
-                    for slot in missing:
-                        self._store.put_arrays("frames", frame_ids[slot], {"pixels": pixels[slot], "box": boxes[slot]})
-        return pixels, [boxes[slot] for slot in range(len(frame_ids))]
+        if not still_missing():
+            return
+        clip, video_key = sample.clip, sample.video_key
+        with self._store.computing("frames", content_key(video_key, clip.start_s, clip.end_s, clip.focus_s)):
+            if missing := still_missing():
+                self._require_unchanged(clip, video_key)
+                index = sample.index or self._index(clip, video_key, sample.is_exact)
+                frames = list(self.stream(clip, index, list(missing.values()), sample.canvas))
+                self._require_unchanged(clip, video_key)
+                for frame_id, frame in zip(missing, frames, strict=True):
+                    held[frame_id] = frame
+                    self._store.put_arrays("frames", frame_id, {"pixels": frame.pixels, "box": frame.box})
 
     def _require_unchanged(self, clip: Clip, video_key: str) -> None:
         if self.video_key(clip) != video_key:
             raise VideoError(f"{clip.path} changed while it was being read. Run again once it is complete.")
 
 
-def _sample_from(record: dict[str, Any], pixels: Callable[[], NDArray[np.uint8]]) -> Sample:
-    return Sample(
-        frame_ids=tuple(record["frame_ids"]),
-        times_s=tuple(record["times_s"]),
-        boxes=tuple(tuple(box) for box in record["boxes"]),
-        duration_s=record["duration_s"],
-        warnings=tuple(record["warnings"]),
-        pixels=pixels,
-    )
+def _sample_key(clip: Clip, sampler: Sampler, video_key: str, is_exact: bool) -> str:
+    window = [None if end_s is None else float(end_s) for end_s in (clip.start_s, clip.end_s)]
+    focus = [[float(end_s) for end_s in stretch] for stretch in clip.focus_s]
+    return content_key(video_key, is_exact, _folder_fps(clip), window, focus, asdict(sampler), pixel_version())
 
 
 def _folder_fps(clip: Clip) -> float | None:

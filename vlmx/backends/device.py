@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from vlmx.core.errors import ItemError, UsageError
 from vlmx.core.records import Timing
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+BatchSize = int | Literal["auto"] | None
 Stage = Literal["decode", "plan", "vision", "prefill", "generate"]
 
 _claims: list[BaseFileLock] = []
@@ -94,7 +96,7 @@ def device_name(device: str) -> str:
 
 @contextmanager
 def timed(timing: Timing, stage: Stage, device: str = "cpu") -> Iterator[None]:
-    """Add the block's seconds to a stage, less those that nested blocks charge, waiting for the device's queue."""
+    """Add the block's seconds to a stage, less those that nested blocks charge. A named device is waited for."""
     _synchronise(device)
     start, charged_before = time.perf_counter(), sum(vars(timing).values())
     yield
@@ -103,19 +105,28 @@ def timed(timing: Timing, stage: Stage, device: str = "cpu") -> Iterator[None]:
     setattr(timing, stage, getattr(timing, stage) + time.perf_counter() - start - nested)
 
 
+class OutOfMemory(ItemError):
+    """Half the batch may fit. Only work that does not fit alone fails with it."""
+
+
 @contextmanager
 def out_of_memory_as_item_error(device: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         # CUDA has a class for it; MPS and the CPU allocator only have wordings.
-        if not (isinstance(error, MemoryError) or re.search("out of memory|allocate memory|buffer size", str(error))):
+        if not re.search("OutOfMemory|MemoryError|out of memory|allocate memory|buffer size", repr(error)):
             raise
-        error.with_traceback(None)  # its frames hold the tensors that filled the device
+        traceback.clear_frames(error.__traceback__)  # they hold the tensors that filled the device
         release_memory(device)
-        raise ItemError(
+        raise OutOfMemory(
             f"Out of memory on {device}. Lower frame_count or frame_size, or choose a smaller model or model.dtype."
         ) from None
+
+
+def check_batch_size(batch_size: BatchSize) -> None:
+    if batch_size not in ("auto", None) and not (isinstance(batch_size, int) and batch_size >= 1):
+        raise UsageError(f"model.batch_size={batch_size} is out of range. Give a whole number of 1 or more, or auto.")
 
 
 def release_memory(device: str) -> None:

@@ -1,19 +1,19 @@
 """Retrieve, then answer: a retriever finds a few windows, and a model sees only those."""
 
 import threading
-from collections import defaultdict, deque
-from collections.abc import Generator, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 
-from vlmx.backends.retriever.ahead import Ahead
 from vlmx.backends.retriever.backend import Retriever, require_dense
 from vlmx.core.errors import ItemError, UsageError, VideoError
 from vlmx.core.protocols import Backend, BackendInfo, BenchmarkInfo, Planner
 from vlmx.core.records import Clip, Outcome, Query
 from vlmx.core.settings import Settings
+from vlmx.core.tasks import Cell, Task, answers, items_of, prompter
 
 _COARSE_S = 10.0  # between frames; ExtremeWhenBench's median event lasts 9 s
-_Work = tuple[Clip, list[Query]]
 
 
 class Hybrid(Backend):
@@ -42,6 +42,7 @@ class Hybrid(Backend):
             environment={**vlm.environment, **{f"retriever_{k}": v for k, v in retriever.environment.items()}},
             notes=(*retriever.notes, *vlm.notes),
             concurrent_clips=vlm.concurrent_clips,
+            applies_control=vlm.applies_control,
         )
 
     def prefetch(self, clip: Clip) -> None:
@@ -50,15 +51,14 @@ class Hybrid(Backend):
 
     def answer(self, clip: Clip, queries: Sequence[Query]) -> Iterator[Outcome]:
         if clip.focus_s:
-            yield from self._ask(clip, list(queries))
+            yield from self._ask({clip: queries})
             return
         found = self._retriever.search(clip, [query.question for query in queries])
         searches = {query.item_id: (query, *self._retriever.moments(found, query.question)) for query in queries}
         work: dict[Clip, list[Query]] = defaultdict(list)  # questions with the same windows share their frames
         for query, _, moments in searches.values():
             work[replace(clip, focus_s=tuple(sorted({moment.window_s for moment in moments})))].append(query)
-        ask_all = self._in_turn if self._clips_at_once == 1 else self._at_once
-        for number, outcome in enumerate(ask_all(list(work.items()))):
+        for number, outcome in enumerate(self._ask(work)):
             query, curve, moments = searches[outcome.item_id]
             prediction = outcome.prediction
             if self._fallback and prediction is not None:
@@ -81,36 +81,23 @@ class Hybrid(Backend):
         finally:
             self._retriever.close()
 
-    def _in_turn(self, work: Sequence[_Work]) -> Iterator[Outcome]:
-        for number, (clip, queries) in enumerate(work):
-            for upcoming, _ in work[number : number + 2]:
-                self._vlm.prefetch(upcoming)
-            yield from self._ask(clip, queries)
-
-    def _at_once(self, work: Sequence[_Work]) -> Iterator[Outcome]:
-        """To a server, one video's questions are separate clips, which need not wait for each other."""
-        started: deque[Ahead[Outcome]] = deque()
-        try:
-            for number, (clip, queries) in enumerate(work, start=1):
-                started.append(Ahead(self._ask(clip, queries), len(queries) + 1))
-                while started and (len(started) == self._clips_at_once or number == len(work)):
-                    yield from started[0]
-                    started.popleft()
-        finally:
-            for outcomes in started:
-                outcomes.close()
-
-    def _ask(self, clip: Clip, queries: list[Query]) -> Generator[Outcome, None, None]:
-        """A failure on these windows costs only their questions, not the video's others."""
-        waiting = dict.fromkeys(query.item_id for query in queries)
-        try:
-            with self._turns:
-                for outcome in self._vlm.answer(clip, queries):
-                    waiting.pop(outcome.item_id, None)
-                    yield outcome
-        except ItemError as error:
-            details = {"failed": "video" if isinstance(error, VideoError) else "item"}
-            yield from (Outcome(item_id=item_id, error=str(error), details=details) for item_id in waiting)
+    def _ask(self, work: Mapping[Clip, Sequence[Query]]) -> Iterator[Outcome]:
+        """A failure on some windows costs only their questions, not the video's others."""
+        asked = [query for queries in work.values() for query in queries]
+        cell = Cell(self._vlm, prompter(asked), self._clips_at_once, self._turns)
+        tasks = [[Task(cell, clip, items_of(clip, queries))] for clip, queries in work.items()]
+        waiting = {query.item_id for query in asked}
+        with closing(answers(self._vlm, [tasks])) as results:
+            for task, result in results:
+                if isinstance(result, Outcome):
+                    outcomes = [result]
+                elif isinstance(result, ItemError):
+                    details = {"failed": "video" if isinstance(result, VideoError) else "item"}
+                    outcomes = [Outcome(item_id=i.item_id, error=str(result), details=details) for i in task.items]
+                else:
+                    raise result
+                yield from (outcome for outcome in outcomes if outcome.item_id in waiting)
+                waiting -= {outcome.item_id for outcome in outcomes}
 
     def _refuse_conflicts(self, settings: Settings, benchmark: BenchmarkInfo, planner: Planner | None) -> None:
         require_dense(settings, "hybrid")

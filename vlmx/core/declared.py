@@ -15,3 +15,7 @@ class Effect(Enum):
 
 Operational = Annotated[T, Effect.OPERATIONAL]
 Vouched = Annotated[T, Effect.VOUCHED]
+
+
+def code_digest(cls: type) -> str:
+    return ""

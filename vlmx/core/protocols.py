@@ -91,6 +91,8 @@ class BackendInfo:
     """False for a backend that samples in its own way."""
     concurrent_clips: int = 1
     """Above 1, `answer` is called from that many threads at once."""
+    applies_control: bool = False
+    """True where the frames come from vlmx. Under a control, the rows of any other backend get a warning."""
 
 
 class Backend(ABC):

@@ -96,15 +96,34 @@ class Frame:
     box: Box
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Visual:
+    """A clip as a language model reads it. A step is one frame, or the frames behind one set of visual tokens."""
+
+    embeddings: Any
+    """[steps, levels, blocks, width], on the model's device. Level 0 is the tower's output; blocks go row by row."""
+    grid: tuple[int, int]
+    """Rows and columns of blocks."""
+    times_s: tuple[float, ...]
+    """Of each step's first frame."""
+    sources: NDArray[np.int64]
+    """[steps, rows, columns]: the step whose embedding stands in each place. Plans share one array of embeddings."""
+    kept: NDArray[np.bool_]
+    """[steps, rows, columns]: which tokens are read."""
+
+
 @dataclass
 class Timing:
-    """Seconds spent on one arm of one row. Shared work is charged to the row that did it."""
+    """Seconds spent on one arm of one row. A clip's shared work is charged to its first row."""
 
     decode: float = 0.0
     plan: float = 0.0
     vision: float = 0.0
     prefill: float = 0.0
     generate: float = 0.0
+
+    def __add__(self, other: "Timing") -> "Timing":
+        return Timing(**{stage: seconds + getattr(other, stage) for stage, seconds in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -118,6 +137,8 @@ class Prediction:
     option_logprobs: tuple[float, ...] | None = None
     fallback_interval_s: Interval | None = None
     """Scored in place of a reply that does not parse, and counted apart."""
+    visual_tokens: int | None = None
+    """How many the language model read."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +165,8 @@ class Outcome:
     prompt: Prompt | None = None
     frame_times_s: tuple[float, ...] = ()
     """True times of the frames, in the order shown."""
+    frame_shape: tuple[int, int] | None = None
+    """Their height and width as the model got them."""
     dense: Prediction | None = None
     reuse: Reuse | None = None
     feature_cache_hit: bool | None = None

@@ -1,16 +1,17 @@
-"""Putting clips to a backend. Whatever it does, every item comes back as exactly one scored row."""
+"""A cell's items as tasks, and whatever a backend makes of them as exactly one scored row an item."""
 
 import logging
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 from vlmx.core.errors import ItemError, UsageError, VideoError
-from vlmx.core.protocols import Backend, Benchmark, BenchmarkInfo
-from vlmx.core.records import Clip, Item, Outcome, Prompt, Query, Row, View
+from vlmx.core.protocols import Backend, BackendInfo, Benchmark, BenchmarkInfo
+from vlmx.core.records import Clip, Item, Outcome, Prompt, Row, View
 from vlmx.core.settings import Settings
+from vlmx.core.tasks import Cell, Task
+from vlmx.runs.controls import held_to_control
 from vlmx.runs.folder.results_file import encode_row
 from vlmx.runs.folder.rows import unscored_row
 from vlmx.runs.preflight import require_expected_duration
@@ -18,55 +19,77 @@ from vlmx.scoring.rows import score_row
 
 logger = logging.getLogger(__name__)
 
-ClipItems = tuple[Clip, list[Item]]
+
+def clips_of(items: Iterable[Item], settings: Settings) -> dict[Clip, list[Item]]:
+    """Items by what they are shown."""
+    clips: dict[Clip, list[Item]] = defaultdict(list)
+    for item in items:
+        clips[_clip_for(item, settings)].append(item)
+    return dict(clips)
 
 
 class Examiner:
     """`selected` is every shard's items, so that a row has the same position in whichever shard it runs."""
 
     def __init__(
-        self, benchmark: Benchmark, info: BenchmarkInfo, backend: Backend, settings: Settings, selected: Sequence[Item]
+        self,
+        benchmark: Benchmark,
+        info: BenchmarkInfo,
+        backend: Backend,
+        opened: BackendInfo,
+        settings: Settings,
+        selected: Sequence[Item],
     ) -> None:
-        self._benchmark, self._info, self.backend, self._settings = benchmark, info, backend, settings
+        self._benchmark, self._info, self._settings = benchmark, info, settings
+        self._unvouched_control = None if opened.applies_control or settings.control == "none" else settings.control
+        self.cell = Cell(backend, self._prompt, opened.concurrent_clips)
         self._positions = {item.item_id: position for position, item in enumerate(selected)}
         self._pair_sizes = Counter(item.pair_id for item in selected if item.pair_id is not None)
+        self._waiting: dict[str, Item] = {}
+        self._views: dict[str, View] = {}
 
-    def by_clip(self, items: Iterable[Item]) -> list[ClipItems]:
-        clips: dict[Clip, list[Item]] = defaultdict(list)
-        for item in items:
-            clips[self._clip_for(item)].append(item)
-        return list(clips.items())
+    def tasks(self, items: Iterable[Item]) -> list[Task]:
+        clips = clips_of(items, self._settings)
+        self._waiting |= {item.item_id: item for members in clips.values() for item in members}
+        return [Task(self.cell, clip, tuple(map(_without_gold, members))) for clip, members in clips.items()]
 
-    def rows(self, clip: Clip, items: Sequence[Item]) -> Iterator[Row]:
-        waiting = {item.item_id: item for item in items}
-        views: dict[str, View] = {}
-        queries = [
-            Query(item.item_id, item.question, item.options, partial(self._prompt, _without_gold(item), views))
-            for item in items
-        ]
-        try:
-            if not clip.path.exists():
-                raise VideoError(f"{clip.path} is missing. {self._benchmark.missing_video_remedy(items[0])}")
-            for outcome in self.backend.answer(clip, queries):
-                if outcome.item_id not in waiting or (outcome.prediction is None) == (outcome.error is None):
-                    raise ItemError(f"The backend's outcome for {outcome.item_id} is repeated, unasked for or empty.")
-                outcome = replace(outcome, windows_s=outcome.windows_s or clip.focus_s)
-                row = self._row(waiting[outcome.item_id], outcome, views.get(outcome.item_id))
+    def is_waiting(self, task: Task) -> bool:
+        return self.cell.is_running and any(item.item_id in self._waiting for item in task.items)
+
+    def missing_video(self, task: Task) -> VideoError | None:
+        if task.clip.path.exists():
+            return None
+        return VideoError(f"{task.clip.path} is missing. {self._benchmark.missing_video_remedy(task.items[0])}")
+
+    def rows(self, task: Task, result: Outcome | Exception) -> Iterator[Row]:
+        """Raises the `UsageError` that refuses the whole cell."""
+        if isinstance(result, Outcome):
+            if result.item_id not in self._waiting:
+                return
+            try:
+                outcome = replace(result, windows_s=result.windows_s or task.clip.focus_s)
+                row = self._row(held_to_control(outcome, self._unvouched_control, task.clip))
                 encode_row(row)  # a value that JSON cannot hold, such as NaN, fails here and not the whole run
-                del waiting[outcome.item_id]
+            except Exception as error:
+                result = error
+            else:
+                del self._waiting[row["item_id"]]
                 yield row
-            cause, kind = "The backend gave no answer.", "item"
-        except UsageError:
-            raise
-        except ItemError as error:
-            cause, kind = str(error), "video" if isinstance(error, VideoError) else "item"
-        except Exception as error:  # one odd clip must not end a week-long run
-            logger.debug("Unexpected failure on %s", clip.path, exc_info=True)
-            cause, kind = f"{type(error).__name__}: {error}", "item"
-        for item_id, item in waiting.items():
-            yield self._row(item, Outcome(item_id=item_id, error=cause, details={"failed": kind}), None)
+                return
+        if isinstance(result, UsageError):
+            raise result
+        cause, kind = str(result), "video" if isinstance(result, VideoError) else "item"
+        if not isinstance(result, ItemError):  # one odd clip must not end a week-long run
+            logger.debug("Unexpected failure on %s", task.clip.path, exc_info=result)
+            cause = f"{type(result).__name__}: {result}"
+        for item in (item for item in task.items if item.item_id in self._waiting):
+            self._views.pop(item.item_id, None)
+            row = self._row(Outcome(item_id=item.item_id, error=cause, details={"failed": kind}))
+            del self._waiting[item.item_id]
+            yield row
 
-    def _row(self, item: Item, outcome: Outcome, view: View | None) -> Row:
+    def _row(self, outcome: Outcome) -> Row:
+        item, view = self._waiting[outcome.item_id], self._views.pop(outcome.item_id, None)
         row = unscored_row(
             item,
             outcome,
@@ -76,19 +99,20 @@ class Examiner:
         )
         return score_row(row, self._info)
 
-    def _prompt(self, item: Item, views: dict[str, View], view: View) -> Prompt:
+    def _prompt(self, item: Item, view: View) -> Prompt:
         require_expected_duration(item, view.duration_s)
-        views[item.item_id] = view
+        self._views[item.item_id] = view
         return self._benchmark.prompt(item, view)
 
-    def _clip_for(self, item: Item) -> Clip:
-        if self._settings.control != "oracle_window" or item.interval_s is None:
-            return item.clip
-        # The event lies anywhere in the window, or its centre would give the answer away.
-        slack_s = 2 * self._settings.oracle_margin_s
-        before_s = min(random.Random(f"{self._settings.seed}:{item.item_id}").uniform(0, slack_s), item.interval_s[0])
-        window = (round(item.interval_s[0] - before_s, 3), round(item.interval_s[1] + slack_s - before_s, 3))
-        return replace(item.clip, focus_s=(window,))
+
+def _clip_for(item: Item, settings: Settings) -> Clip:
+    if settings.control != "oracle_window" or item.interval_s is None:
+        return item.clip
+    # The event lies anywhere in the window, or its centre would give the answer away.
+    slack_s = 2 * settings.oracle_margin_s
+    before_s = min(random.Random(f"{settings.seed}:{item.item_id}").uniform(0, slack_s), item.interval_s[0])
+    window = (round(item.interval_s[0] - before_s, 3), round(item.interval_s[1] + slack_s - before_s, 3))
+    return replace(item.clip, focus_s=(window,))
 
 
 def _without_gold(item: Item) -> Item:

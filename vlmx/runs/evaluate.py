@@ -31,7 +31,7 @@ from vlmx.runs.folder.record import (
 )
 from vlmx.runs.folder.results_file import read_rows, write_rows
 from vlmx.runs.folder.summary import tally_for
-from vlmx.runs.loop import INTERRUPTED, RunOptions, work_through
+from vlmx.runs.loop import Recorder, RunOptions, work_through
 from vlmx.runs.selection import select_unsharded, shard_of
 
 logger = logging.getLogger(__name__)
@@ -89,8 +89,8 @@ class Job:
             record = self._new_record(info, backend, config, environment, selected, len(items))
             with run_folder.writing(folder):
                 record = _begin_or_resume(folder, record, config, items)
-                examiner = Examiner(self.benchmark, info, self.model, self.settings, selected)
-                self._fill(folder, record, examiner, items, missing, backend.concurrent_clips)
+                examiner = Examiner(self.benchmark, info, self.model, backend, self.settings, selected)
+                self._fill(folder, record, examiner, items, missing)
         except OSError as error:
             raise VlmxError(
                 f"The run in {folder} stopped on a disk error: {error}. Its finished rows are safe. "
@@ -140,7 +140,6 @@ class Job:
         examiner: Examiner,
         items: Sequence[Item],
         missing: Sequence[Item],
-        threads: int,
     ) -> None:
         results = folder / run_folder.RESULTS
         write_rows(results, read_rows(results, skip_damaged=True))  # drops a torn line before any is appended
@@ -150,20 +149,21 @@ class Job:
             logger.info("Resuming: %d of %d items are done.", len(statuses) - len(failed), len(items))
         for note in record.notes:
             logger.info("Note: %s", note)
-        stop_reason: str | None = INTERRUPTED
+        recorder = Recorder(
+            examiner,
+            [item for item in items if statuses.get(item.item_id) != "ok"],
+            folder=folder,
+            record=record,
+            tally=tally_for(record, (row for row in read_rows(results) if row["status"] == "ok")),
+            options=self.options,
+            failed_before=failed | {item.item_id for item in missing},
+        )
         try:
-            stop_reason = work_through(
-                examiner,
-                examiner.by_clip(item for item in items if statuses.get(item.item_id) != "ok"),
-                folder=folder,
-                record=record,
-                tally=tally_for(record, (row for row in read_rows(results) if row["status"] == "ok")),
-                options=self.options,
-                threads=threads,
-                failed_before=failed | {item.item_id for item in missing},
-            )
+            work_through([recorder])
         finally:
-            run_folder.write_results(folder, record, read_rows(results), stop_reason)
+            run_folder.write_results(folder, record, read_rows(results), recorder.stop_reason)
+        if recorder.refusal is not None:
+            raise recorder.refusal
 
 
 def _begin_or_resume(folder: Path, wanted: RunRecord, config: Mapping[str, Any], items: Sequence[Item]) -> RunRecord:

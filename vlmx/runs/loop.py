@@ -1,11 +1,11 @@
-"""The loop: chunks of clips in, rows appended as they finish."""
+"""The loop around the pipeline: a shard of clips goes in, and each cell's rows are appended as they finish."""
 
 import logging
 import os
-import queue
 import sys
-import threading
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,10 @@ from typing import Any
 from tqdm import tqdm
 
 from vlmx.core.checks import require_range
-from vlmx.core.records import Row
-from vlmx.runs.clip_rows import ClipItems, Examiner
+from vlmx.core.errors import UsageError
+from vlmx.core.records import Clip, Item, Outcome, Row
+from vlmx.core.tasks import Chunk, Task, answers
+from vlmx.runs.clip_rows import Examiner
 from vlmx.runs.folder.files import RESULTS, SUMMARY, write_json
 from vlmx.runs.folder.record import RunRecord
 from vlmx.runs.folder.results_file import encode_row
@@ -44,44 +46,90 @@ class RunOptions:
         require_range("max_error_streak", self.max_error_streak, 1)
 
 
-def work_through(
-    examiner: Examiner,
-    clips: Sequence[ClipItems],
-    *,
-    folder: Path,
-    record: RunRecord,
-    tally: Tally,
-    options: RunOptions,
-    threads: int,
-    failed_before: set[str],
-) -> str | None:
-    """Returns why the run stopped early, if it did."""
-    streak = _Streak(failed_before)
-    to_do = sum(len(items) for _, items in clips)
+class Recorder:
+    """One cell's folder while it fills. `stop_reason` says why it stopped early, and `refusal` why it cannot run."""
+
+    def __init__(
+        self,
+        examiner: Examiner,
+        to_do: Sequence[Item],
+        *,
+        folder: Path,
+        record: RunRecord,
+        tally: Tally,
+        options: RunOptions,
+        failed_before: set[str],
+    ) -> None:
+        self.examiner, self.tasks, self.record, self.options = examiner, examiner.tasks(to_do), record, options
+        self._folder, self._tally, self._streak = folder, tally, _Streak(failed_before)
+        self.stop_reason: str | None = INTERRUPTED
+        self.refusal: UsageError | None = None
+
+    def begin_chunk(self) -> None:
+        if self.examiner.cell.is_running:
+            write_json(self._folder / SUMMARY, summarise(self.record, self._tally))
+            if self.options.stop_file is not None and self.options.stop_file.exists():
+                self.stop(STOP_FILE)
+
+    def add(self, task: Task, result: Outcome | Exception) -> int:
+        """Gives the number of rows written."""
+        count = 0
+        try:
+            for row in self.examiner.rows(task, result) if self.examiner.cell.is_running else ():
+                with (self._folder / RESULTS).open("ab") as file:
+                    file.write(encode_row(row))
+                self._tally.add(row)
+                count += 1
+                if self._streak.after(row) >= self.options.max_error_streak:
+                    logger.error("Stopping after %d failures in a row. The last: %s", self._streak.length, row["error"])
+                    self.stop(ERROR_STREAK)
+                    break
+        except UsageError as refusal:
+            self.refusal = refusal
+            self.stop(INTERRUPTED)
+        return count
+
+    def end_chunk(self) -> None:
+        with (self._folder / RESULTS).open("ab") as file:
+            os.fsync(file.fileno())
+
+    def stop(self, reason: str | None) -> None:
+        if self.examiner.cell.is_running:
+            self.examiner.cell.is_running, self.stop_reason = False, reason
+
+
+def work_through(recorders: Sequence[Recorder]) -> None:
+    """One pass over the clips, for cells that share a model."""
+    by_cell = {recorder.examiner.cell: recorder for recorder in recorders}
+    tasks = [task for recorder in recorders for task in recorder.tasks]
+    missing = {task: error for task in tasks if (error := by_cell[task.cell].examiner.missing_video(task))}
+    chunks = list(_chunks(tasks, min(recorder.options.chunk_size for recorder in recorders)))
+    present = [[kept for clip in chunk if (kept := [task for task in clip if task not in missing])] for chunk in chunks]
+    planned = sum(recorder.record.n_planned for recorder in recorders)
     progress = tqdm(
-        total=record.n_planned,
-        initial=record.n_planned - to_do,
+        total=planned,
+        initial=planned - sum(len(task.items) for task in tasks),
         unit="item",
-        smoothing=0,  # a clip's first question is far slower than its others
+        smoothing=0,  # a clip's rows come in a burst
         leave=False,
         **({} if sys.stderr.isatty() else _PROGRESS_IN_A_LOG),
     )
-    with (folder / RESULTS).open("ab") as file, progress:
-        for chunk in _chunks(clips, options.chunk_size):
-            write_json(folder / SUMMARY, summarise(record, tally))
-            if options.stop_file is not None and options.stop_file.exists():
-                return STOP_FILE
-            rows = _in_turn(examiner, clips, chunk) if threads == 1 else _at_once(examiner, clips, chunk, threads)
-            for row in rows:
-                file.write(encode_row(row))
-                file.flush()
-                tally.add(row)
-                progress.update()
-                if streak.after(row) >= options.max_error_streak:
-                    logger.error("Stopping after %d failures in a row. The last: %s", streak.length, row["error"])
-                    return ERROR_STREAK
-            os.fsync(file.fileno())
-    return None
+    with progress, closing(answers(recorders[0].examiner.cell.backend, present)) as results:
+        for chunk in chunks:
+            for recorder in recorders:
+                recorder.begin_chunk()
+            for task in (task for clip in chunk for task in clip):
+                while by_cell[task.cell].examiner.is_waiting(task):
+                    answered, result = (task, missing[task]) if task in missing else next(results)
+                    progress.update(by_cell[answered.cell].add(answered, result))
+            for recorder in recorders:
+                recorder.end_chunk()
+            if not any(cell.is_running for cell in by_cell):
+                return
+        for _ in results:  # lets a backend finish what it does after its last answer
+            pass
+    for recorder in recorders:
+        recorder.stop(None)
 
 
 class _Streak:
@@ -99,43 +147,15 @@ class _Streak:
         return self.length
 
 
-def _chunks(clips: Sequence[ClipItems], size: int) -> Iterator[range]:
-    """Whole clips, until they hold `size` items."""
-    start, held = 0, 0
-    for end, (_, items) in enumerate(clips, start=1):
-        held += len(items)
-        if held >= size or end == len(clips):
-            yield range(start, end)
-            start, held = end, 0
-
-
-def _in_turn(examiner: Examiner, clips: Sequence[ClipItems], chunk: range) -> Iterator[Row]:
-    for number in chunk:
-        for clip, _ in clips[number : number + 2]:
-            examiner.backend.prefetch(clip)
-        yield from examiner.rows(*clips[number])
-
-
-def _at_once(examiner: Examiner, clips: Sequence[ClipItems], chunk: range, threads: int) -> Iterator[Row]:
-    """Daemon threads, not a pool, so that Ctrl-C need not wait for a slow server."""
-    numbers, is_abandoned = iter(chunk), threading.Event()
-    finished: queue.SimpleQueue[Row | BaseException] = queue.SimpleQueue()
-
-    def work() -> None:
-        try:
-            while not is_abandoned.is_set() and (number := next(numbers, None)) is not None:
-                for row in examiner.rows(*clips[number]):
-                    finished.put(row)
-        except BaseException as error:
-            finished.put(error)
-
-    for _ in range(min(threads, len(chunk))):
-        threading.Thread(target=work, daemon=True).start()
-    try:
-        for _ in range(sum(len(clips[number][1]) for number in chunk)):
-            result = finished.get()
-            if isinstance(result, BaseException):
-                raise result
-            yield result
-    finally:
-        is_abandoned.set()
+def _chunks(tasks: Sequence[Task], size: int) -> Iterator[Chunk]:
+    """Whole clips, until they hold `size` items of one cell."""
+    by_clip: dict[Clip, list[Task]] = defaultdict(list)
+    for task in tasks:
+        by_clip[task.clip].append(task)
+    chunk, held = [], 0
+    for number, clip in enumerate(by_clip.values(), start=1):
+        chunk.append(clip)
+        held += max(len(task.items) for task in clip)
+        if held >= size or number == len(by_clip):
+            yield chunk
+            chunk, held = [], 0

@@ -1,5 +1,6 @@
 """Entries on disk: atomic, checksummed, and shared between processes."""
 
+import fcntl
 import hashlib
 import io
 import json
@@ -7,16 +8,17 @@ import logging
 import os
 import threading
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import zstandard
-from filelock import FileLock
 from numpy.typing import NDArray
 
+from vlmx.core.concurrency import THREAD_NAME
 from vlmx.core.files import replacing
 from vlmx.core.settings import Settings
 from vlmx.store.eviction import LAYOUT, trim
@@ -42,6 +44,8 @@ class Store:
         self._bytes_until_scan = 0.0
         self._scan_lock = threading.Lock()
         self._has_warned = False
+        self._writer = ThreadPoolExecutor(1, THREAD_NAME)
+        self._behind: list[Future[None]] = []
 
     @classmethod
     def for_run(cls, settings: Settings) -> "Store":
@@ -91,6 +95,14 @@ class Store:
                 )
             self._has_warned = True
 
+    def put_behind(self, kind: str, key: str, value: Callable[[], bytes]) -> None:
+        """`put` on another thread, within `claimed`."""
+        self._behind.append(self._writer.submit(lambda: self.put(kind, key, value())))
+
+    def flush(self) -> None:
+        while self._behind:
+            self._behind.pop(0).result()
+
     def get_json(self, kind: str, key: str) -> Any:
         value = self.get(kind, key)
         return None if value is None else json.loads(value)
@@ -117,12 +129,30 @@ class Store:
 
         Keys share 4,096 locks a kind, so never hold two of one kind.
         """
+        with self._locks(kind, [key]):
+            yield
+
+    @contextmanager
+    def claimed(self, kind: str, keys: Iterable[str]) -> Iterator[None]:
+        """`computing` for several keys, which lasts until what was put behind has been written."""
+        locks, earlier = self._locks(kind, keys), len(self._behind)
+        try:
+            yield
+        finally:
+            if self.root is not None:
+                self._behind.append(self._writer.submit(locks.close))
+        for _ in range(earlier):  # a slow disk holds the run back rather than fill the memory
+            self._behind.pop(0).result()
+
+    def _locks(self, kind: str, keys: Iterable[str]) -> ExitStack:
         with ExitStack() as stack:
             if self.root is not None:
                 # Without a lock, as on a read-only disk, work may be repeated but stays right.
                 with suppress(OSError):
-                    stack.enter_context(FileLock(self.root / LAYOUT / ".locks" / f"{kind}-{key[:3]}"))
-            yield
+                    (folder := self.root / LAYOUT / ".locks").mkdir(parents=True, exist_ok=True)
+                    for name in sorted({f"{kind}-{key[:3]}" for key in keys}):  # one order, so no deadlock
+                        fcntl.flock(stack.enter_context((folder / name).open("a")), fcntl.LOCK_EX)
+            return stack.pop_all()
 
     def _path(self, kind: str, key: str) -> Path | None:
         return None if self.root is None else self.root / LAYOUT / kind / key[:2] / key

@@ -13,6 +13,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any, Self
 
+from vlmx.core.concurrency import usable_cores
 from vlmx.core.errors import VideoError
 from vlmx.core.records import Clip, Frame
 from vlmx.core.settings import Settings
@@ -56,13 +57,19 @@ class Decoder:
     def frames(
         self, clip: Clip, index: VideoIndex, positions: Sequence[int], size: int, *, fit: Fit = "letterbox"
     ) -> Generator[Frame, None, None]:
+        return self.drawn(clip, index, positions, Canvas.for_video(index.width, index.height, size, fit))
+
+    def drawn(
+        self, clip: Clip, index: VideoIndex, positions: Sequence[int], canvas: Canvas
+    ) -> Generator[Frame, None, None]:
         """The frames at rising `positions`, decoded a little ahead. Raises `StaleIndex` if the index proves wrong."""
         wanted = tuple(map(int, positions))
         if any(low >= high for low, high in pairwise((-1, *wanted, len(index.times_s)))):
             raise ValueError(f"Positions must rise, from 0 to at most {len(index.times_s) - 1}.")
-        canvas = Canvas.for_video(index.width, index.height, size, fit)
         if wanted:
-            yield from self._ask(FramesRequest(clip.path.absolute(), index, wanted, canvas))
+            # A request that comes alone takes every core, and one among many takes its share.
+            threads = -(-usable_cores() // (len(self._busy) + 1))
+            yield from self._ask(FramesRequest(clip.path.absolute(), index, wanted, canvas, threads))
 
     def frames_at(self, clip: Clip, times_s: Sequence[float], size: int, *, fit: Fit = "letterbox") -> list[Frame]:
         """The frame nearest to each true time, in the order given, such as a row's `frame_times_s`."""

@@ -1,10 +1,10 @@
 """Decoding chosen frames of a video file."""
 
-import os
 import queue
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, groupby
@@ -37,12 +37,12 @@ class _Group:
 
 
 def read_file(
-    path: Path, index: VideoIndex, positions: Sequence[int], canvas: Canvas, progress: Progress
+    path: Path, index: VideoIndex, positions: Sequence[int], canvas: Canvas, progress: Progress, threads: int
 ) -> Iterator[Frame]:
     """The frames at rising `positions`. After an error threads may be left waiting, so the process should end."""
     if index.packets is None:
         return _counted(path, positions, canvas, progress)
-    return _sought(path, index.packets, positions, canvas, progress)
+    return _sought(path, index.packets, positions, canvas, progress, min(threads, _MAX_THREADS))
 
 
 def _counted(path: Path, positions: Sequence[int], canvas: Canvas, progress: Progress) -> Iterator[Frame]:
@@ -56,44 +56,38 @@ def _counted(path: Path, positions: Sequence[int], canvas: Canvas, progress: Pro
 
 
 def _sought(
-    path: Path, packets: NDArray[np.void], positions: Sequence[int], canvas: Canvas, progress: Progress
+    path: Path, packets: NDArray[np.void], positions: Sequence[int], canvas: Canvas, progress: Progress, threads: int
 ) -> Iterator[Frame]:
     """Groups of pictures do not depend on one another, so each thread takes whole ones."""
-    todo: queue.SimpleQueue[_Group | None] = queue.SimpleQueue()
+    seekers: dict[int, _Seeker] = {}
 
-    def work() -> None:
-        with _Seeker(path, packets, progress) as seeker:
-            while group := todo.get():
-                try:
-                    for frame in seeker.frames(group, canvas):
-                        group.output.put(frame)
-                except Exception as error:
-                    group.output.put(error)
+    def work(group: _Group) -> None:
+        try:
+            seeker = seekers.get(thread := threading.get_ident()) or _Seeker(path, packets, progress)
+            for frame in seekers.setdefault(thread, seeker).frames(group, canvas):
+                group.output.put(frame)
+        except Exception as error:
+            group.output.put(error)
 
-    thread_count = min(_usable_cores(), _MAX_THREADS)
-    frames_ahead = _AHEAD_BYTES // (canvas.width * canvas.height * 3)
-    threads = [threading.Thread(target=work, daemon=True) for _ in range(thread_count)]
-    for thread in threads:
-        thread.start()
+    pool, frames_ahead = ThreadPoolExecutor(threads), _AHEAD_BYTES // (canvas.width * canvas.height * 3)
     in_flight: deque[_Group] = deque()
     if len(positions) <= min(frames_ahead, _MAX_UNORDERED):
         # All of them may wait in memory, so the longest groups go first and the threads finish together.
         in_flight.extend(_groups(packets, positions, len(positions)))
         for group in sorted(in_flight, key=lambda group: group.key - max(group.wanted)):
-            todo.put(group)
+            pool.submit(work, group)
     else:
-        window = 2 * thread_count
+        window = 2 * threads
         for group in _groups(packets, positions, min(max(frames_ahead // window, 1), _MAX_QUEUED)):
-            todo.put(group)
+            pool.submit(work, group)
             in_flight.append(group)
             if len(in_flight) == window:
                 yield from _output_of(in_flight.popleft())
-    for _ in threads:
-        todo.put(None)
     for group in in_flight:
         yield from _output_of(group)
-    for thread in threads:
-        thread.join()
+    pool.shutdown()
+    for seeker in seekers.values():
+        seeker.close()
 
 
 def _output_of(group: _Group) -> Iterator[Frame]:
@@ -118,10 +112,6 @@ def _groups(packets: NDArray[np.void], positions: Sequence[int], queue_size: int
     return (_Group(key, list(wanted), queue.Queue(queue_size)) for key, wanted in groupby(places, key_for))
 
 
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class _Seeker:
     """One thread's own decoder. Whatever it decodes is checked against the index."""
 
@@ -131,10 +121,7 @@ class _Seeker:
         self._keys = np.flatnonzero(packets["is_key"])
         self._source: VideoFile | None = None
 
-    def __enter__(self) -> "_Seeker":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._source is not None:
             self._source.container.close()
 

@@ -28,6 +28,7 @@ class FramesRequest:
     index: VideoIndex
     positions: tuple[int, ...]
     canvas: Canvas
+    threads: int
 
 
 class Signal(Enum):

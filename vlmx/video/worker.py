@@ -69,7 +69,7 @@ def _results(request: IndexRequest | FramesRequest, progress: Progress) -> Itera
         elif request.index.is_folder:
             yield from read_folder(path, request.index, request.positions, request.canvas)
         else:
-            yield from read_file(path, request.index, request.positions, request.canvas, progress)
+            yield from read_file(path, request.index, request.positions, request.canvas, progress, request.threads)
     except VideoError as error:
         yield error
     except MemoryError:

@@ -106,12 +106,16 @@ def test_ctrl_c_does_not_wait_for_requests_in_flight(server, clip):
             finished.append(released.wait(20))
 
     server.on_question = on_question
+    threads_before = set(threading.enumerate())
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             answers(served(server.url, concurrency=2), clip, queries(12))
         assert finished == [] and len(server.questions) == 3
-        assert all(thread.daemon for thread in threading.enumerate() if thread.name == "vlmx-request")
+        for thread in set(threading.enumerate()) - threads_before:  # or they would hold up the exit
+            if thread.name.startswith("vlmx"):
+                thread.join(10)
+                assert not thread.is_alive()
     finally:
         signal.signal(signal.SIGINT, handler)
         released.set()

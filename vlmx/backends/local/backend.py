@@ -1,56 +1,65 @@
-"""The local backend: settles a run's settings, then works clip by clip."""
+"""The local backend: settles a run's settings, and hands the pipeline its encoder and generator."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from importlib.metadata import version
 from typing import Literal, get_args
 
 from vlmx.backends.checkpoint import Checkpoint, find_checkpoint
 from vlmx.backends.clips import ClipReader
-from vlmx.backends.controls import Projector
 from vlmx.backends.device import (
+    BatchSize,
     Dtype,
+    check_batch_size,
     check_device_name,
     choose_device,
     choose_dtype,
     device_kind,
     device_name,
-    out_of_memory_as_item_error,
 )
-from vlmx.backends.local.clip_work import ClipWork
-from vlmx.backends.local.families import family_of, frame_size_for
-from vlmx.backends.local.setup import InputFormat, Setup
+from vlmx.backends.local.device_check import compare_with_cpu
+from vlmx.backends.local.encoder import LocalEncoder
+from vlmx.backends.local.families.known import family_of, frame_size_for
+from vlmx.backends.local.generator import LocalGenerator
+from vlmx.backends.local.model import InputFormat, Placement
+from vlmx.backends.local.stock import StockGenerator
+from vlmx.backends.pipeline import PipelineBackend
+from vlmx.backends.stages.model import Batching, Setup
 from vlmx.core.checks import require_choice
-from vlmx.core.errors import ItemError, UsageError
-from vlmx.core.protocols import Backend, BackendInfo, BenchmarkInfo, Planner
-from vlmx.core.records import Clip, Outcome, Query
+from vlmx.core.declared import Operational, Vouched
+from vlmx.core.errors import UsageError
+from vlmx.core.protocols import BackendInfo, BenchmarkInfo, Planner
 from vlmx.core.settings import Settings
 from vlmx.reuse.planner import BlockPlanner
 from vlmx.store.disk import Store
+from vlmx.video.sampler import Sampler
 
 Input = Literal["images", "video"]
 _ROOM_TO_THINK = 256
+_AUTOMATIC_BATCH_SIZE = 128
+_CLIPS_FOR_A_GPU = 16
+_VISUAL_TOKENS_A_BATCH = 2**15
 
 
-class LocalModel(Backend):
+class LocalModel(PipelineBackend):
     """Qwen2.5-VL, Qwen3-VL, Qwen3.5 or SmolVLM2 in this process. Weights load only if the store lacks an answer."""
 
     def __init__(
         self,
-        name: str,
+        name: Vouched[str],
         *,
         revision: str | None = None,
-        device: str = "auto",
+        device: Operational[str] = "auto",
         dtype: Dtype = "auto",
         input: Input = "images",
         thinking: bool = False,
+        batch_size: Operational[BatchSize] = "auto",
     ) -> None:
         check_device_name(device)
+        check_batch_size(batch_size)
         require_choice("model.dtype", dtype, get_args(Dtype))
         require_choice("model.input", input, get_args(Input))
         self._name, self._revision, self._device, self._dtype = name, revision, device, dtype
-        self._input, self._thinking = input, thinking
-        self._setup: Setup | None = None
+        self._input, self._thinking, self._batch_size = input, thinking, batch_size
+        self._placement: Placement | None = None
 
     def open(self, settings: Settings, benchmark: BenchmarkInfo, planner: Planner | None) -> BackendInfo:
         mode = settings.cache_mode or "default"
@@ -61,8 +70,8 @@ class LocalModel(Backend):
         family = family_of(checkpoint)
         if self._thinking and not _can_think(checkpoint):
             raise UsageError(f"model.thinking=true, but {self._name} has no thinking mode. Leave it off.")
+        frame_size = frame_size_for(family, settings.frame_size)
         format = InputFormat(
-            frame_size=frame_size_for(family, settings.frame_size),
             block_px=family.block_px,
             frames_per_step=family.video_frames_per_step if self._input == "video" else 1,
             as_video=self._input == "video",
@@ -73,61 +82,44 @@ class LocalModel(Backend):
         dtype = choose_dtype(self._dtype, device)
         if mode == "sparse":
             store = Store(None)  # its times are the result, so nothing may be replayed
-        reader = ClipReader(store, settings.decode_timeout_s)
-        self._setup = Setup(
+        asked = self._batch_size if isinstance(self._batch_size, int) else None
+        one_at_a_time, batch_size = asked == 1 and dtype != "float32", asked or _AUTOMATIC_BATCH_SIZE
+        self._placement = placement = Placement(
+            checkpoint=checkpoint, device=device, dtype=dtype, format=format, one_at_a_time=one_at_a_time
+        )
+        # One clip keeps a CPU or a Mac busy, and more would only delay their rows.
+        clips = asked or (_CLIPS_FOR_A_GPU if device_kind(device) == "cuda" else 1)
+        pixels = _VISUAL_TOKENS_A_BATCH * format.block_px**2 * format.frames_per_step
+        self.close()
+        self._pipeline_setup = Setup(
             settings=settings,
-            planner=planner or BlockPlanner(),
-            checkpoint=checkpoint,
-            device=device,
-            dtype=dtype,
-            format=format,
             store=store,
-            projector=Projector(reader, settings, benchmark.sampling, format.frame_size),
-            encoder_key=(checkpoint.revision, device_kind(device), dtype, version("torch"), version("transformers")),
+            reader=ClipReader(store, settings.decode_timeout_s),
+            sampler=Sampler(settings.frame_count, benchmark.sampling, frame_size),
+            encoder=LocalEncoder(placement),
+            generator=LocalGenerator(placement, batch_size),
+            reference=StockGenerator(placement),
+            planner=planner or BlockPlanner(),
+            batching=Batching(clips=clips, questions=batch_size, pixels=pixels),
+            device=device,
         )
         identity = {
             "model_type": family.model_type,
             "model_revision": checkpoint.revision,
             "device": device_kind(device),
             "dtype": dtype,
-            "preprocessing": {"resize": "bicubic letterbox on black", **asdict(format)},
+            "preprocessing": {"resize": "bicubic letterbox on black", "frame_size": frame_size, **asdict(format)},
         }
-        environment = {"model": checkpoint.source, "device_name": device_name(device)}
         return BackendInfo(
-            cache_mode=mode, identity=identity, environment=environment, notes=self._notes(settings, planner)
+            cache_mode=mode,
+            identity=identity,
+            environment={"model": checkpoint.source, "device_name": device_name(device), "batch_size": batch_size},
+            notes=self._notes(settings, planner),
+            applies_control=True,
         )
 
-    def prefetch(self, clip: Clip) -> None:
-        # Decoding beside a timed tower would take its cores.
-        if self.setup.settings.cache_mode != "sparse":
-            self.setup.projector.prefetch(clip)
-
-    def answer(self, clip: Clip, queries: Sequence[Query]) -> Iterator[Outcome]:
-        with out_of_memory_as_item_error(self.setup.device):
-            work = ClipWork(self.setup, clip)
-        for query in queries:
-            try:
-                with out_of_memory_as_item_error(self.setup.device):
-                    outcome = work.outcome(query)
-            except ItemError as error:
-                outcome = Outcome(item_id=query.item_id, error=str(error))
-            yield outcome
-
-    def check_device(self) -> str:
-        from vlmx.backends.local.device_check import compare_with_cpu
-
-        return compare_with_cpu(self.setup)
-
-    def close(self) -> None:
-        if self._setup is not None:
-            self._setup.projector.reader.close()
-            self._setup = None
-
-    @property
-    def setup(self) -> Setup:
-        if self._setup is None:
-            raise RuntimeError("The backend is not open.")
-        return self._setup
+    def check_device(self) -> str | None:
+        return None if self._placement is None else compare_with_cpu(self._placement)
 
     def _refuse_conflicts(self, settings: Settings) -> None:
         mode, control = settings.cache_mode, settings.control

@@ -3,38 +3,52 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
-from vlmx.backends.local.loading import load_adapter
-from vlmx.backends.local.replies import KeptPrefix, stock_reply
-from vlmx.backends.local.request import Request
-from vlmx.backends.local.setup import Setup
+from vlmx.backends.local.encoder import LocalEncoder
+from vlmx.backends.local.generator import LocalGenerator
+from vlmx.backends.local.model import Placement
+from vlmx.backends.local.stock import StockGenerator
+from vlmx.backends.stages.controls import Shown
+from vlmx.backends.stages.model import Generator, Request, Step
 from vlmx.core.errors import ItemError
-from vlmx.core.records import Prompt, Timing, View
+from vlmx.core.records import Prompt, Visual
+from vlmx.reuse.accounting import source_steps
 
 # Of the first token's logits, relative to their spread. Half precision stays well inside; a broken kernel does not.
 _TOLERANCE = 0.15
+_BLOCKS_A_SIDE = 4
 
 
-@torch.inference_mode()
-def compare_with_cpu(setup: Setup) -> str:
-    format = replace(setup.format, frame_size=min(setup.format.frame_size, 4 * setup.format.block_px))
-    view, request = View((0.0, 1.0), 2.0), Request(Prompt("Describe the colours."), max_tokens=1)
+def compare_with_cpu(placement: Placement) -> str:
+    format, device, dtype = placement.format, placement.device, placement.dtype
+    size = _BLOCKS_A_SIDE * format.block_px
     colours = np.random.default_rng(0).integers(0, 256, (2, 2, 2, 3), dtype=np.uint8)
-    frames = colours.repeat(format.frame_size // 2, axis=1).repeat(format.frame_size // 2, axis=2)
+    frames = tuple(colours.repeat(size // 2, axis=1).repeat(size // 2, axis=2))
+    shown = Shown(frame_ids=("0", "1"), true_times_s=(0.0, 1.0), shape=(size, size), duration_s=2.0, pixels=frames)
     # A model chosen to fill a GPU in half precision may not fit in memory in full.
-    reference_dtype = "float32" if setup.device == "cpu" or setup.dtype == "float32" else "bfloat16"
-    adapter = load_adapter(setup.checkpoint, "cpu", reference_dtype, format)
-    expected = stock_reply(adapter, view, frames, request).first_logits
-    del adapter
-    adapter = load_adapter(setup.checkpoint, setup.device, setup.dtype, format)
-    steps = frames.reshape(-1, format.frames_per_step, *frames.shape[1:])
-    features = torch.stack([adapter.encode(adapter.pixel_inputs(step)) for step in steps])
-    found = KeptPrefix(adapter, view, lambda _: features, setup.device).reply(request, Timing()).first_logits.cpu()
-    distance = float((found - expected).std() / expected.std())
-    finding = (
-        f"{setup.device} in {setup.dtype} differs by {distance:.2%} from the stock call on cpu in {reference_dtype}"
-    )
+    reference_dtype = "float32" if device == "cpu" or dtype == "float32" else "bfloat16"
+    expected = _logits(StockGenerator(replace(placement, device="cpu", dtype=reference_dtype)), shown, shown)
+    encoder, steps = LocalEncoder(placement), shown.steps(format.frames_per_step)
+    fresh = np.ones((len(steps), _BLOCKS_A_SIDE, _BLOCKS_A_SIDE), dtype=bool)
+    embeddings = encoder.stack(encoder.encode([Step([frames[frame] for frame in step], fresh[0]) for step in steps]))
+    visual = Visual(embeddings=embeddings, grid=fresh.shape[1:], times_s=(), sources=source_steps(fresh), kept=fresh)
+    distance = float((_logits(LocalGenerator(placement, 2), shown, visual) - expected).std() / expected.std())
+    finding = f"{device} in {dtype} differs by {distance:.2%} from the stock call on cpu in {reference_dtype}"
     if distance > _TOLERANCE:
         raise ItemError(f"{finding}, which is too much to trust. Try model.dtype=float32, or another model.device.")
     return f"{finding}, within the {_TOLERANCE:.0%} allowed."
+
+
+def _logits(generator: Generator, shown: Shown, visual: Visual | Shown) -> NDArray[np.float32]:
+    """Two questions, so that the kernels of a batch are tried too."""
+    requests = [
+        Request(key=text, visual_key="", shown=shown, prompt=Prompt(text), max_tokens=1, wants_logits=True)
+        for text in ("Describe the colours.", "What moves?")
+    ]
+    logits = []
+    for _, reply in generator.generate(requests, {"": visual}, is_timed=False):
+        if isinstance(reply, Exception):
+            raise reply
+        logits.append(reply.first_logits)
+    return np.array(logits)

@@ -8,10 +8,10 @@ import transformers
 
 from vlmx.backends.checkpoint import Checkpoint
 from vlmx.backends.device import release_memory
-from vlmx.backends.local.adapter import Adapter
-from vlmx.backends.local.qwen import Qwen3Adapter, Qwen25Adapter
-from vlmx.backends.local.setup import InputFormat
-from vlmx.backends.local.smolvlm import SmolVLMAdapter
+from vlmx.backends.local.families.adapter import Adapter
+from vlmx.backends.local.families.qwen import Qwen3Adapter, Qwen25Adapter, Qwen35Adapter
+from vlmx.backends.local.families.smolvlm import SmolVLMAdapter
+from vlmx.backends.local.model import InputFormat, Placement
 from vlmx.core.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -20,19 +20,25 @@ _ADAPTERS: dict[str, type[Adapter]] = {
     "smolvlm": SmolVLMAdapter,
     "qwen2_5_vl": Qwen25Adapter,
     "qwen3_vl": Qwen3Adapter,
-    "qwen3_5": Qwen3Adapter,
+    "qwen3_5": Qwen35Adapter,
 }
-_loaded: dict[tuple[Checkpoint, str, str], tuple[Any, Any]] = {}
+_loaded: dict[tuple[Checkpoint, str, str], tuple[Any, Any, dict[InputFormat, Adapter]]] = {}
 
 
-def load_adapter(checkpoint: Checkpoint, device: str, dtype: str, format: InputFormat) -> Adapter:
-    key = (checkpoint, device, dtype)
+def load_adapter(placement: Placement) -> Adapter:
+    key = (placement.checkpoint, placement.device, placement.dtype)
     if key not in _loaded:
         _loaded.clear()  # before loading, so that a sweep over models never holds two
-        release_memory(device)
-        _loaded[key] = _load(checkpoint, device, dtype)
-    model, processor = _loaded[key]
-    return _ADAPTERS[model.config.model_type](model, processor, format)
+        release_memory(placement.device)
+        try:
+            loaded = _load(*key)
+        finally:
+            placement.checkpoint.watch.require_unchanged(is_loaded=False)
+        _loaded[key] = (*loaded, {})
+    model, processor, adapters = _loaded[key]
+    if placement.format not in adapters:
+        adapters[placement.format] = _ADAPTERS[model.config.model_type](model, processor, placement.format)
+    return adapters[placement.format]
 
 
 def _load(checkpoint: Checkpoint, device: str, dtype: str) -> tuple[Any, Any]:

@@ -1,31 +1,41 @@
-"""A vision tower that computes only the fresh blocks. docs/sparse.md gives the method."""
+"""A vision tower run layer by layer on the fresh blocks of many frames. With every block fresh it is the dense one.
+
+A block's keys and values at a layer depend only on the layer below, so no frame waits for the one before it.
+docs/sparse.md gives the method.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vlmx.backends.local.attention import Windows
+from vlmx.backends.normalising import Normaliser
+
 
 class Tower(ABC):
-    """A loaded tower's own modules, in the pieces that the sparse loop needs.
+    """A loaded tower's own modules for one grid, in the pieces that a pass needs.
 
     `hidden` is always [blocks, patches a block, width], and `blocks` holds those blocks' numbers in reading order.
     """
 
-    def __init__(self, layers: Sequence[Any], order: torch.Tensor) -> None:
+    def __init__(self, layers: Sequence[Any], order: torch.Tensor, values_a_block: int) -> None:
         self.layers = layers
         self.order: NDArray[np.int64] = order.numpy()
         """Block numbers in the order of work, in which each attention window is one unbroken stretch."""
+        self.values_a_step = values_a_block * len(order)
+        """The size of one step's `hidden`, which a pass's memory follows."""
 
     @abstractmethod
-    def embed(self, inputs: dict[str, Any], blocks: torch.Tensor) -> torch.Tensor: ...
+    def embed(self, tiles: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
+        """From normalised pixels as [blocks, frames a step, block height, block width, 3]."""
 
     @abstractmethod
-    def project(self, layer: Any, hidden: torch.Tensor, blocks: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def project(self, layer: Any, hidden: torch.Tensor, places: Any) -> tuple[torch.Tensor, ...]:
         """Queries, keys and values, each as [blocks, patches a block, heads, head width]."""
 
     @abstractmethod
@@ -36,6 +46,10 @@ class Tower(ABC):
     def merge(self, hidden: torch.Tensor) -> torch.Tensor:
         """One token a block, as [blocks, width]."""
 
+    def places(self, blocks: torch.Tensor) -> Any:
+        """What every layer's `project` needs to know of where these blocks are."""
+        return None
+
     def tap(self, depth: int, hidden: torch.Tensor) -> torch.Tensor | None:
         """A further level of features taken after this layer, if the model has one."""
         return None
@@ -45,64 +59,55 @@ class Tower(ABC):
         return 0, len(self.order)
 
 
-def encode_sparsely(
-    tower: Tower, step_inputs: Callable[[int], dict[str, Any]], fresh: NDArray[np.bool_], device: torch.device
-) -> torch.Tensor:
-    """Features as [steps, levels, blocks, width], holding one frame's keys and values throughout."""
-    kept: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-    features: list[torch.Tensor] = []
-    fresh_counts = fresh.sum(axis=(1, 2))
-    for step, mask in enumerate(fresh):
-        places = np.flatnonzero(mask.ravel()[tower.order])
-        if not len(places):
-            features.append(features[-1])
-            continue
-        blocks = torch.from_numpy(tower.order[places]).to(device)
-        # Holding keys and values costs time too, so it is done only if the next computed frame will read them.
-        next_count = next((count for count in fresh_counts[step + 1 :] if count), mask.size)
-        computed = _encode_blocks(tower, step_inputs(step), blocks, places, kept, keep=next_count < mask.size)
-        held = features[-1].clone() if features else torch.empty_like(computed)
-        held[:, blocks] = computed
-        features.append(held)
-    return torch.stack(features)
+@dataclass(frozen=True)
+class LastStep:
+    """What a pass hands to the next when a clip is cut between them. Blocks are in the order of work."""
+
+    keys_and_values: list[tuple[torch.Tensor, torch.Tensor]]
+    features: torch.Tensor
 
 
-def _encode_blocks(
+@torch.inference_mode()
+def tower_pass(
     tower: Tower,
-    inputs: dict[str, Any],
-    blocks: torch.Tensor,
-    places: NDArray[np.intp],
-    kept: dict[int, tuple[torch.Tensor, torch.Tensor]],
+    normalise: Normaliser,
+    pixels: NDArray[np.uint8],
+    fresh: NDArray[np.bool_],
+    before: LastStep | None = None,
     *,
-    keep: bool,
-) -> torch.Tensor:
-    """Pass `blocks`, which stand at `places` in the order of work, through the tower, updating what is kept."""
-    hidden = tower.embed(inputs, blocks)
-    slots = torch.from_numpy(places).to(blocks.device)
-    taps = []
+    hands_on: bool = False,
+) -> tuple[torch.Tensor, LastStep | None]:
+    """[steps, frames a step, height, width, 3] pixels to [steps, levels, blocks, width] features.
+
+    The first step must be all fresh, unless `before` holds the step before it.
+    """
+    (steps, rows, columns), count, device = fresh.shape, len(tower.order), normalise.device
+    mask = fresh.reshape(steps, count)[:, tower.order]
+    step, place = np.nonzero(mask)
+    # Each block's row in a table of the step before, if any, and then the fresh blocks. Later steps have higher rows.
+    numbers = np.cumsum(mask).reshape(mask.shape) - 1 + (count if before else 0)
+    held = np.maximum.accumulate(np.where(mask, numbers, np.arange(count) if before else 0), axis=0)
+    reading = torch.from_numpy(held[:, np.argsort(tower.order)]).to(device)
+    if before is not None and not len(step):
+        return before.features[:, reading].transpose(0, 1), before
+    last, blocks = (torch.from_numpy(numbers).to(device) for numbers in (held[-1], tower.order[place]))
+    tiles = normalise.to_device(pixels).unflatten(3, (columns, -1)).unflatten(2, (rows, -1))
+    tiles = tiles[torch.from_numpy(step).to(device), :, blocks // columns, :, blocks % columns]
+    hidden, places = tower.embed(normalise(tiles), blocks), tower.places(blocks)
+    edges = {tower.window_edges(depth) for depth in range(len(tower.layers))}
+    windows = {each: Windows(mask, held, each, hidden) for each in edges}
+    taps, kept = [], []
     for depth, layer in enumerate(tower.layers):
-        query, key, value = tower.project(layer, hidden, blocks)
-        keys, values = key, value
-        if len(places) < len(tower.order):
-            keys, values = kept.pop(depth)
-            keys[slots], values[slots] = key, value
-        if keep:
-            # A view into a joint projection would keep the queries alive too.
-            kept[depth] = keys.contiguous(), values.contiguous()
-        edges = tower.window_edges(depth)
-        windows = zip(pairwise(np.searchsorted(places, edges).tolist()), pairwise(edges), strict=True)
-        attended = [
-            _attend(query[first:last], keys[start:end], values[start:end])
-            for (first, last), (start, end) in windows
-            if first < last
-        ]
-        hidden = tower.finish(layer, hidden, attended[0] if len(attended) == 1 else torch.cat(attended))
+        query, key, value = tower.project(layer, hidden, places)
+        if before is not None:
+            key, value = (torch.cat(pair) for pair in zip(before.keys_and_values[depth], (key, value), strict=True))
+        if hands_on:
+            kept.append((key[last], value[last]))
+        attended = windows[tower.window_edges(depth)].attend(query, key, value)
+        del query, key, value  # before the MLP, which is a pass's peak
+        hidden = tower.finish(layer, hidden, attended)
         if (tap := tower.tap(depth, hidden)) is not None:
             taps.append(tap)
-    return torch.stack([tower.merge(hidden), *taps])
-
-
-def _attend(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    by_head = (part.flatten(0, 1).transpose(0, 1)[None] for part in (query, keys, values))  # [1, heads, patches, width]
-    attended = torch.nn.functional.scaled_dot_product_attention(*by_head)  # type: ignore[arg-type]
-    return attended[0].transpose(0, 1).reshape(*query.shape[:2], -1)
+    table = torch.stack([tower.merge(hidden), *taps])  # [levels, fresh blocks, width]
+    table = table if before is None else torch.cat([before.features, table], dim=1)
+    return table[:, reading].transpose(0, 1), LastStep(kept, table[:, last]) if hands_on else None

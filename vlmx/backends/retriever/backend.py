@@ -10,14 +10,24 @@ from typing import get_args
 import numpy as np
 
 from vlmx.backends.clips import ClipReader
-from vlmx.backends.controls import clip_rng
-from vlmx.backends.device import Dtype, check_device_name, choose_device, choose_dtype, device_kind, device_name
+from vlmx.backends.device import (
+    BatchSize,
+    Dtype,
+    check_batch_size,
+    check_device_name,
+    choose_device,
+    choose_dtype,
+    device_kind,
+    device_name,
+)
 from vlmx.backends.retriever.duplicates import DuplicateRule
-from vlmx.backends.retriever.encoder import Encoder, Weights
+from vlmx.backends.retriever.encoder import Embedder, Weights
 from vlmx.backends.retriever.indexing import Indexer
 from vlmx.backends.retriever.moments import Curve, Moment
 from vlmx.backends.retriever.search import Search, search
+from vlmx.backends.stages.controls import clip_rng
 from vlmx.core.checks import require_choice, require_range
+from vlmx.core.declared import Operational
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import Backend, BackendInfo, BenchmarkInfo, Planner
 from vlmx.core.records import Clip, Outcome, Prediction, Prompt, Query, View
@@ -30,6 +40,7 @@ _UNUSED_SETTINGS = {
     "frame_size": "takes its encoder's own size",
     "max_tokens": "generates no text",
 }
+_AUTOMATIC_BATCH_SIZE = {"cuda": 128, "mps": 16, "cpu": 16}
 _ONLY_FOR_MOMENTS = ("peak_share", "top_k", "suppression_s", "margin_s")
 
 
@@ -37,9 +48,9 @@ _ONLY_FOR_MOMENTS = ("peak_share", "top_k", "suppression_s", "margin_s")
 class Retriever(Backend):
     """Scores frames against text. A subclass says where the weights are; docs/long-video.md explains the fields."""
 
-    device: str = "auto"
+    device: Operational[str] = "auto"
     dtype: Dtype = "auto"
-    batch_size: int = 16
+    batch_size: Operational[BatchSize] = "auto"
     fps: float = 1.0
     skip_duplicates: bool = True
     max_changed_share: float = 0.0
@@ -53,8 +64,8 @@ class Retriever(Backend):
         check_device_name(self.device)
         require_choice("dtype", self.dtype, get_args(Dtype))
         require_range("fps", self.fps, 0.001, 1000)
-        for name in ("batch_size", "top_k"):
-            require_range(name, getattr(self, name), 1)
+        check_batch_size(self.batch_size)
+        require_range("top_k", self.top_k, 1)
         for name in ("max_changed_share", "peak_share"):
             require_range(name, getattr(self, name), 0, 1)
         for name in ("smoothing_s", "suppression_s", "margin_s"):
@@ -86,12 +97,17 @@ class Retriever(Backend):
         weights = self.find_weights(store)
         device = choose_device(self.device)
         dtype = choose_dtype(self.dtype, device)
-        reader, encoder = ClipReader(store, settings.decode_timeout_s), Encoder(weights, device, dtype, store)
-        self._settings, self._indexer = settings, Indexer(reader, store, encoder, duplicates, self.batch_size)
+        batch_size = self.batch_size if isinstance(self.batch_size, int) else _AUTOMATIC_BATCH_SIZE[device_kind(device)]
+        reader, encoder = (
+            ClipReader(store, settings.decode_timeout_s),
+            Embedder(weights, device, dtype, store, batch_size),
+        )
+        self._settings, self._indexer = settings, Indexer(reader, store, encoder, duplicates)
         return BackendInfo(
             identity={"model_revision": weights.revision, "device": device_kind(device), "dtype": dtype},
-            environment={"model": weights.source, "device_name": device_name(device)},
+            environment={"model": weights.source, "device_name": device_name(device), "batch_size": batch_size},
             uses_frame_count=False,
+            applies_control=True,
         )
 
     def search(self, clip: Clip, texts: Sequence[str]) -> Search:

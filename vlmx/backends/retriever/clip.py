@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from vlmx.backends.checkpoint import Watch
 from vlmx.backends.retriever.backend import Retriever
 from vlmx.backends.retriever.encoder import Towers, Weights, first_line
 from vlmx.core.checks import suggestion
+from vlmx.core.declared import Vouched
 from vlmx.core.errors import UsageError
 from vlmx.store.disk import Store, content_key
 from vlmx.store.fingerprint import fingerprint
@@ -24,7 +26,7 @@ _PRECISIONS = {"float32": "fp32", "bfloat16": "pure_bf16", "float16": "pure_fp16
 class ClipRetriever(Retriever):
     """`name` is an open_clip architecture, or a folder or hub id of a model that open_clip saved."""
 
-    name: str = "ViT-L-14-336-quickgelu"
+    name: Vouched[str] = "ViT-L-14-336-quickgelu"
     pretrained: str | None = None
     """An architecture's weights: an open_clip tag, or a file. None is `openai`."""
 
@@ -42,7 +44,8 @@ class ClipRetriever(Retriever):
                 "transformers, choose siglip in place of clip."
             )
         source = f"local-dir:{folder.resolve()}" if is_folder else f"hf-hub:{name}"
-        return _weights(source, fingerprint(folder, store) if is_folder else _hub_revision(name, store))
+        watch = Watch.over(folder.resolve()) if is_folder else Watch()
+        return _weights(source, fingerprint(folder, store) if is_folder else _hub_revision(name, store), watch)
 
 
 def _of_architecture(name: str, pretrained: str, store: Store) -> Weights:
@@ -64,9 +67,10 @@ def _of_architecture(name: str, pretrained: str, store: Store) -> Weights:
     elif not path.is_file():
         tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
         raise UsageError(f"pretrained={pretrained} is neither a file nor a tag of {name}. Its tags are: {tags}.")
+    watch = Watch.over(path.absolute())
     revision = content_key(open_clip.get_model_config(name), tag, fingerprint(path, store))
     # Left to itself, open_clip only warns when weights trained with QuickGELU are run with another activation.
-    return _weights(name, revision, pretrained if tag else str(path), bool(tag and tag.get("quick_gelu")))
+    return _weights(name, revision, watch, pretrained if tag else str(path), bool(tag and tag.get("quick_gelu")))
 
 
 def _hub_revision(repo_id: str, store: Store) -> str:
@@ -82,10 +86,12 @@ def _hub_revision(repo_id: str, store: Store) -> str:
     return content_key([fingerprint(Path(file), store) for file in files])
 
 
-def _weights(name: str, revision: str, pretrained: str | None = None, quick_gelu: bool = False) -> Weights:
+def _weights(
+    name: str, revision: str, watch: Watch, pretrained: str | None = None, quick_gelu: bool = False
+) -> Weights:
     source = name if pretrained is None else f"{name} ({pretrained})"
     load = partial(_OpenClipTowers, name, pretrained, quick_gelu)
-    return Weights(source=source, revision=revision, library="open_clip_torch", load=load)
+    return Weights(source=source, revision=revision, library="open_clip_torch", load=load, watch=watch)
 
 
 class _OpenClipTowers(Towers):
@@ -93,24 +99,25 @@ class _OpenClipTowers(Towers):
         import open_clip
         import torch
 
+        from vlmx.backends.normalising import Normaliser
+
         # Unlike `create_model`, this refuses to go on with random weights.
-        model, self._transform = open_clip.create_model_from_pretrained(
+        model, _ = open_clip.create_model_from_pretrained(
             name, pretrained, precision=_PRECISIONS[dtype], device=device, force_quick_gelu=quick_gelu
         )
         self.model = model.eval().requires_grad_(False)
         self._tokenizer = open_clip.get_tokenizer(name)
-        self._device, self._dtype = device, getattr(torch, dtype)
+        self._device = device
         preprocessing = open_clip.get_model_preprocess_cfg(model)
+        mean, std = preprocessing["mean"], preprocessing["std"]
+        self._normalise = Normaliser(mean, std, 1 / 255, torch.device(device), getattr(torch, dtype))
         self.size = int(np.max(preprocessing["size"]))
         self.fit = _FITS[preprocessing["resize_mode"]]
         self.logit_scale = float(model.logit_scale.float().exp())
 
     def embed_frames(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        import torch
-        from PIL import Image
-
-        batch = torch.stack([self._transform(Image.fromarray(picture)) for picture in pixels])
-        return self.model.encode_image(batch.to(self._device, self._dtype)).float().cpu().numpy()
+        batch = self._normalise(self._normalise.to_device(pixels)).permute(0, 3, 1, 2)
+        return self.model.encode_image(batch).float().cpu().numpy()
 
     def embed_text(self, text: str) -> tuple[NDArray[np.float32], bool]:
         was_cut = len(self._tokenizer.encode(text, add_special_tokens=True)) > self._tokenizer.context_length

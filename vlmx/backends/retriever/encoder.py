@@ -3,14 +3,15 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmx.backends.device import device_kind, out_of_memory_as_item_error, release_memory, timed
+from vlmx.backends.checkpoint import Watch
+from vlmx.backends.device import OutOfMemory, device_kind, out_of_memory_as_item_error, release_memory, timed
 from vlmx.core.errors import ItemError, UsageError, VlmxError
 from vlmx.core.records import Timing
 from vlmx.store.disk import Store, content_key
@@ -48,6 +49,7 @@ class Weights:
     library: str
     load: Callable[[str, str], Towers]
     """Takes the device and the dtype."""
+    watch: Watch = field(default_factory=Watch)
 
 
 @dataclass(frozen=True)
@@ -57,27 +59,44 @@ class Text:
     logit_scale: float
 
 
-_loaded: dict[tuple[str, str, str], Towers] = {}
+_loaded: dict[tuple[str, Watch, str, str], Towers] = {}
 
 
-class Encoder:
+class Embedder:
     """Unit embeddings. The weights load only when the store lacks one."""
 
-    def __init__(self, weights: Weights, device: str, dtype: str, store: Store) -> None:
+    def __init__(self, weights: Weights, device: str, dtype: str, store: Store, batch_size: int = 1) -> None:
+        self.batch_size = batch_size
         self._weights, self.device, self._dtype, self._store = weights, device, dtype, store
         self.key = (weights.revision, device_kind(device), dtype, version("torch"), version(weights.library))
 
     def towers(self) -> Towers:
-        key = (self._weights.revision, self.device, self._dtype)
+        key = (self._weights.revision, self._weights.watch, self.device, self._dtype)
         if key not in _loaded:
             _loaded.clear()  # before loading, so that a sweep over models never holds two
             release_memory(self.device)
-            _loaded[key] = self._load()
+            try:
+                towers = self._load()
+            finally:
+                self._weights.watch.require_unchanged(is_loaded=False)
+            _loaded[key] = towers
         return _loaded[key]
 
     def frames(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        with out_of_memory_as_item_error(self.device):
-            return self._unit(self.towers().embed_frames(pixels))
+        """Running out of memory halves the batch for the rest of the run."""
+        batches, done = [], 0
+        while done < len(pixels):
+            batch = pixels[done : done + self.batch_size]
+            try:
+                with out_of_memory_as_item_error(self.device):
+                    batches.append(self.towers().embed_frames(batch))
+                done += len(batch)
+            except OutOfMemory:
+                if len(batch) == 1:
+                    raise
+                self.batch_size = len(batch) // 2
+        self._weights.watch.require_unchanged()
+        return self._unit(np.concatenate(batches))
 
     def text(self, text: str, timing: Timing) -> Text:
         """One text at a time, so that its embedding does not depend on what else was asked."""
@@ -85,8 +104,9 @@ class Encoder:
         arrays: dict[str, Any] | None = self._store.get_arrays("texts", key)
         if arrays is None:
             towers = self.towers()
-            with timed(timing, "prefill", self.device), out_of_memory_as_item_error(self.device):
+            with timed(timing, "prefill"), out_of_memory_as_item_error(self.device):
                 embedding, was_cut = towers.embed_text(text)
+            self._weights.watch.require_unchanged()
             arrays = {"embedding": self._unit(embedding), "was_cut": was_cut, "logit_scale": towers.logit_scale}
             self._store.put_arrays("texts", key, arrays)
         return Text(arrays["embedding"], bool(arrays["was_cut"]), float(arrays["logit_scale"]))
@@ -94,7 +114,7 @@ class Encoder:
     def compare_with_cpu(self) -> str:
         """Raises `ItemError` if this device and dtype embed a picture or a text unlike the CPU in float32."""
         embeddings = []
-        for encoder in (Encoder(self._weights, "cpu", "float32", Store(None)), self):
+        for encoder in (Embedder(self._weights, "cpu", "float32", Store(None)), self):
             size = encoder.towers().size
             patches = np.random.default_rng(0).integers(0, 256, (1, 4, 4, 3), dtype=np.uint8)
             picture = patches.repeat(size, axis=1).repeat(size, axis=2)[:, ::4, ::4]

@@ -10,21 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from vlmx.backends.clips import ClipReader
+from vlmx.backends.clips import MAX_BYTES_AHEAD, ClipReader
 from vlmx.backends.device import timed
-from vlmx.backends.retriever.ahead import Ahead
 from vlmx.backends.retriever.duplicates import BLOCK_PX, DuplicateRule
-from vlmx.backends.retriever.encoder import Encoder, Towers
-from vlmx.backends.retriever.timeline import Part
+from vlmx.backends.retriever.encoder import Embedder
+from vlmx.backends.retriever.timeline import PART_FRAMES, Part
+from vlmx.core.concurrency import Ahead
 from vlmx.core.errors import VideoError
-from vlmx.core.records import Clip, Timing
+from vlmx.core.records import Clip, Frame, Timing
 from vlmx.store.disk import Store, content_key
+from vlmx.video.fit import Canvas
 from vlmx.video.index import VideoIndex
 from vlmx.video.version import pixel_version
 
 _KIND = "embeddings"
 _RULES = 1  # raise it with any change to how frames are cropped, skipped or embedded
-_BATCHES_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -36,20 +36,11 @@ class Embedded:
 
 
 @dataclass(frozen=True)
-class _Batch:
-    """Consecutive frames of one part, with the pixels of those that need embedding."""
-
-    is_fresh: list[bool]
-    pictures: list[NDArray[np.uint8]]
-
-
-@dataclass(frozen=True)
 class Indexer:
     reader: ClipReader
     store: Store
-    encoder: Encoder
+    encoder: Embedder
     duplicates: DuplicateRule | None
-    batch_size: int
 
     def embedded(self, clip: Clip, index: VideoIndex, parts: Sequence[Part], timing: Timing) -> Iterator[Embedded]:
         """Each of `parts`, in any order. Raises `StaleIndex` if `index` proves wrong."""
@@ -80,44 +71,43 @@ class Indexer:
 
     def _compute(self, clip: Clip, index: VideoIndex, parts: Sequence[Part], timing: Timing) -> Iterator[Embedded]:
         towers, total = self.encoder.towers(), sum(len(part.positions) for part in parts)
-        progress = tqdm(total=total, desc="Indexing", unit="frame", leave=False, disable=not sys.stderr.isatty())
-        with progress, closing(Ahead(self._batches(clip, index, parts, towers), _BATCHES_AHEAD)) as batches:
-            for part in parts:
-                is_fresh: list[bool] = []
-                embeddings = []
-                while len(is_fresh) < len(part.positions):
-                    with timed(timing, "decode"):  # only the wait: the rest is hidden behind the encoder
-                        batch = next(batches)
-                    if batch.pictures:
-                        with timed(timing, "vision", self.encoder.device):
-                            embeddings.append(self.encoder.frames(np.stack(batch.pictures)))
-                    is_fresh += batch.is_fresh
-                    progress.update(len(batch.is_fresh))
-                yield Embedded(part, np.array(is_fresh), np.concatenate(embeddings), was_stored=False)
+        canvas, whole = Canvas.for_video(index.width, index.height, towers.size, towers.fit), None
+        if index.packets is None and not index.is_folder:  # it is decoded from its start, so one stream serves all
+            whole = self.reader.stream(clip, index, [at for part in parts for at in part.positions], canvas)
 
-    def _batches(
-        self, clip: Clip, index: VideoIndex, parts: Sequence[Part], towers: Towers
-    ) -> Generator[_Batch, None, None]:
-        # One stream for all the parts, since a video that cannot be sought is decoded from its start.
-        positions = [position for part in parts for position in part.positions]
-        frames = self.reader.stream(clip, index, positions, towers.size, fit=towers.fit)
-        for part in parts:
-            # A part starts afresh, so that it is the same whichever others were computed with it.
-            batch, held, age = _Batch([], []), None, 0
-            for step, frame in enumerate(islice(frames, len(part.positions)), part.first_step):
-                picture = _centre(frame.pixels, towers.size)
-                if held is not None and self.duplicates and self.duplicates.skips(held, picture, step, age):
-                    age += 1
-                    batch.is_fresh.append(False)
-                    continue
-                held, age = picture, 0
-                batch.is_fresh.append(True)
-                batch.pictures.append(picture)
-                if len(batch.pictures) == self.batch_size:
-                    yield batch
-                    batch = _Batch([], [])
-            if batch.is_fresh:
-                yield batch
+        def decode(part: Part) -> tuple[NDArray[np.bool_], NDArray[np.uint8]]:
+            frames = whole or self.reader.stream(clip, index, part.positions, canvas)
+            return self._fresh_pictures(part, islice(frames, len(part.positions)), towers.size)
+
+        depth, part_bytes = 1 if whole else self.reader.decoders, PART_FRAMES * towers.size**2 * 3
+        ahead = Ahead(self.reader.pool, decode, parts, depth, lambda _: part_bytes, MAX_BYTES_AHEAD)
+        progress = tqdm(total=total, desc="Indexing", unit="frame", leave=False, disable=not sys.stderr.isatty())
+        with progress, closing(ahead):
+            decoded = iter(ahead)
+            for part in parts:
+                with timed(timing, "decode"):  # only the wait: the rest is hidden behind the encoder
+                    is_fresh, pictures = next(decoded)
+                with timed(timing, "vision"):
+                    embeddings = self.encoder.frames(pictures)
+                progress.update(len(is_fresh))
+                yield Embedded(part, is_fresh, embeddings, was_stored=False)
+
+    def _fresh_pictures(
+        self, part: Part, frames: Iterator[Frame], size: int
+    ) -> tuple[NDArray[np.bool_], NDArray[np.uint8]]:
+        """A part starts afresh, so that it is the same whichever others were computed with it."""
+        is_fresh, pictures = (
+            np.zeros(len(part.positions), bool),
+            np.empty((len(part.positions), size, size, 3), np.uint8),
+        )
+        count = age = 0
+        for number, frame in enumerate(frames):
+            picture, step = _centre(frame.pixels, size), part.first_step + number
+            if count and self.duplicates and self.duplicates.skips(pictures[count - 1], picture, step, age):
+                age += 1
+            else:
+                is_fresh[number], pictures[count], count, age = True, picture, count + 1, 0
+        return is_fresh, pictures[:count]
 
 
 def _key(shared: str, part: Part) -> str:

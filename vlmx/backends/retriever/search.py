@@ -44,9 +44,7 @@ class Search:
         """`outcome` with the facts of its search. The work is shared, so only one row of a clip is charged."""
         was_cut, prediction = any(self.texts[text].was_cut for text in texts), outcome.prediction
         if is_charged and prediction is not None:
-            own = vars(prediction.timing_s)
-            total = Timing(**{stage: own[stage] + seconds for stage, seconds in vars(self.timing).items()})
-            prediction = replace(prediction, timing_s=total)
+            prediction = replace(prediction, timing_s=prediction.timing_s + self.timing)
         return replace(
             outcome,
             prediction=prediction,

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from vlmx.backends.checkpoint import Checkpoint, find_checkpoint
 from vlmx.backends.retriever.backend import Retriever
 from vlmx.backends.retriever.encoder import Towers, Weights
+from vlmx.core.declared import Vouched
 from vlmx.core.errors import UsageError
 from vlmx.store.disk import Store
 
@@ -19,7 +20,7 @@ _MODEL_TYPES = ("siglip", "clip")
 class SiglipRetriever(Retriever):
     """`name` is the hub id or the folder of a SigLIP or CLIP model that transformers saved."""
 
-    name: str = "google/siglip-base-patch16-224"
+    name: Vouched[str] = "google/siglip-base-patch16-224"
     revision: str | None = None
 
     def find_weights(self, store: Store) -> Weights:
@@ -29,7 +30,8 @@ class SiglipRetriever(Retriever):
                 f"name={self.name} is a {model_type} model. The retriever takes: {', '.join(_MODEL_TYPES)}."
             )
         load = partial(_TransformersTowers, checkpoint)
-        return Weights(source=checkpoint.source, revision=checkpoint.revision, library="transformers", load=load)
+        source, revision = checkpoint.source, checkpoint.revision
+        return Weights(source=source, revision=revision, library="transformers", load=load, watch=checkpoint.watch)
 
 
 class _TransformersTowers(Towers):
@@ -37,10 +39,12 @@ class _TransformersTowers(Towers):
         import torch
         import transformers
 
+        from vlmx.backends.normalising import Normaliser
+
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         source, revision = checkpoint.source, checkpoint.hub_revision
-        self._images = transformers.AutoImageProcessor.from_pretrained(source, revision=revision)
+        images = transformers.AutoImageProcessor.from_pretrained(source, revision=revision)
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(source, revision=revision)
         model, report = transformers.AutoModel.from_pretrained(
             source, revision=revision, dtype=getattr(torch, dtype), output_loading_info=True
@@ -51,13 +55,14 @@ class _TransformersTowers(Towers):
                 "which would be left random. Download or save it again."
             )
         self.model = model.to(device).eval().requires_grad_(False)
+        self._normalise = Normaliser.like(images, model.device, model.dtype)
         self.size = model.config.vision_config.image_size
-        self.fit = "cover" if getattr(self._images, "do_center_crop", False) else "stretch"
+        self.fit = "cover" if getattr(images, "do_center_crop", False) else "stretch"
         self.logit_scale = float(model.logit_scale.float().exp())
 
     def embed_frames(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        batch = self._images(list(pixels), do_resize=False, return_tensors="pt")["pixel_values"]
-        output = self.model.get_image_features(pixel_values=batch.to(self.model.device, self.model.dtype))
+        batch = self._normalise(self._normalise.to_device(pixels)).permute(0, 3, 1, 2)
+        output = self.model.get_image_features(pixel_values=batch)
         return output.pooler_output.float().cpu().numpy()
 
     def embed_text(self, text: str) -> tuple[NDArray[np.float32], bool]:

@@ -1,16 +1,17 @@
-"""One question as a chat request, and its reply as a prediction."""
+"""One question as a chat request, and its reply."""
 
 import math
 import string
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from vlmx.backends.stages.model import Reply
 from vlmx.backends.vllm.connection import Connection, Json
 from vlmx.core.errors import ItemError, UsageError
-from vlmx.core.records import Prediction, Prompt, Timing
+from vlmx.core.records import Prompt, Timing
 
 LABELS = string.ascii_uppercase
 THOUGHT_OPENING, _THOUGHT_CLOSING = "<think>", "</think>"
@@ -18,11 +19,9 @@ UNLISTED_LOGPROB = -9999.0  # the API's own value for a token too unlikely to li
 _TOP_LOGPROBS = 20  # the most that servers give
 
 
-@dataclass(frozen=True, kw_only=True)
-class Reply:
-    prediction: Prediction
-    counts: Mapping[str, float]
-    warnings: tuple[str, ...]
+@dataclass(frozen=True)
+class Response:
+    reply: Reply
     prompt_token_ids: Sequence[int] | None
 
 
@@ -40,7 +39,7 @@ class Chat:
 
     def ask(
         self, prompt: Prompt, parts: Sequence[Json], options: Json, timing: Timing, labels: Sequence[str] = ()
-    ) -> Reply:
+    ) -> Response:
         """With `labels`, the reply is the likeliest of them rather than generated text."""
         body = self.request(prompt, parts, labels) | options
         completion = self.connection.call(f"{self.connection.base_url}/chat/completions", body, timing)
@@ -85,23 +84,23 @@ class Chat:
                 "Choose another benchmark.protocol."
             )
 
-    def _read(self, completion: Json, timing: Timing, labels: Sequence[str]) -> Reply:
+    def _read(self, completion: Json, timing: Timing, labels: Sequence[str]) -> Response:
         choice, warnings = completion["choices"][0], []
         ending, counts = choice.get("finish_reason"), _token_counts(completion.get("usage") or {})
         if ending in ("abort", "error", "content_filter"):
             raise ItemError(f"The server broke its reply off (finish_reason {ending}). See its log.")
         if labels:
             logprobs = _option_logprobs(choice["logprobs"]["content"][0]["top_logprobs"], labels)
-            prediction = Prediction(labels[int(np.argmax(logprobs))], timing, option_logprobs=logprobs)
+            reply = Reply(text=labels[int(np.argmax(logprobs))], option_logprobs=logprobs)
         else:
             text = self._text(choice["message"], is_cut=ending == "length")
-            prediction = Prediction(self.connection.without_key(text), timing, truncated=ending == "length")
-            if prediction.truncated and counts.get("completion_tokens", math.inf) < self.max_tokens:
+            reply = Reply(text=self.connection.without_key(text), truncated=ending == "length")
+            if reply.truncated and counts.get("completion_tokens", math.inf) < self.max_tokens:
                 warnings.append("The reply was cut by the server's context, not by max_tokens. Raise --max-model-len.")
             if not self.thinking and text.startswith(THOUGHT_OPENING):
                 warnings.append("The model thought, although model.thinking is false.")
-        token_ids = completion.get("prompt_token_ids")
-        return Reply(prediction=prediction, counts=counts, warnings=tuple(warnings), prompt_token_ids=token_ids)
+        reply = replace(reply, counts=counts, warnings=tuple(warnings), timing=timing)
+        return Response(reply, completion.get("prompt_token_ids"))
 
     def _text(self, message: Json, *, is_cut: bool) -> str:
         """Thoughts stay in tags. One that was cut short stays open, so that it is never read as the answer."""

@@ -5,11 +5,14 @@ import json
 import os
 import random
 import re
+import socket
 import ssl
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlsplit
+from weakref import WeakSet
 
 from vlmx.backends.device import timed
 from vlmx.backends.vllm.failures import Cause, RequestFailed, explain
@@ -56,12 +59,14 @@ class Connection:
         self._key_variable, self._key = key_variable, _read_key(key_variable)
         self._timeout_s, self._retries = timeout_s, retries
         self._slots, self._closed = threading.Semaphore(concurrency), threading.Event()
+        self._sockets: WeakSet[socket.socket] = WeakSet()
+        hooks = {"request": [lambda request: request.extensions.update(trace=self._note_socket)]}
         self._client = openai.OpenAI(
             base_url=self.base_url,
             api_key=self._key or "none",  # given nothing, the client would send OPENAI_API_KEY
             timeout=openai.Timeout(timeout_s, connect=min(timeout_s, _CONNECT_TIMEOUT_S)),
             max_retries=0,  # it would repeat every 500, and each repeat may decode an hour of video
-            http_client=openai.DefaultHttpxClient(follow_redirects=False, **_route_to(base_url)),
+            http_client=openai.DefaultHttpxClient(follow_redirects=False, event_hooks=hooks, **_route_to(base_url)),
         )
 
     def call(self, url: str, body: Mapping[str, Any] | None = None, timing: Timing | None = None) -> Json:
@@ -91,9 +96,16 @@ class Connection:
             raise RequestFailed("The run was stopped before this request.", Cause.REQUEST)
 
     def close(self) -> None:
-        """Does not wait for requests in flight."""
+        """Breaks off the requests in flight, which frees their threads and tells the server to drop them."""
         self._closed.set()
+        for open_socket in list(self._sockets):
+            with suppress(OSError):
+                open_socket.shutdown(socket.SHUT_RDWR)
         self._client.close()
+
+    def _note_socket(self, event: str, facts: Mapping[str, Any]) -> None:
+        if event.endswith(("connect_tcp.complete", "start_tls.complete")):
+            self._sockets.add(facts["return_value"].get_extra_info("socket"))
 
     def _attempt(self, url: str, body: Mapping[str, Any] | None) -> tuple[Json | RequestFailed, float]:
         """The reply or the failure, and the wait that the server asked for.

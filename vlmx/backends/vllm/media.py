@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmx.backends.clips import ClipReader
-from vlmx.backends.controls import Shown, frame_label
+from vlmx.backends.stages.controls import Shown, frame_label
 from vlmx.backends.vllm.connection import Json
 from vlmx.core.errors import UsageError, VideoError
 from vlmx.core.records import Clip, View
@@ -34,7 +34,6 @@ class Media:
     options: Json = field(default_factory=dict)
     """Fields of the request. They are part of the server's cache key, so every request repeats them."""
     view: View
-    true_times_s: tuple[float, ...] = ()
     warnings: tuple[str, ...] = ()
 
     def parts_by_id(self) -> list[Json]:
@@ -47,7 +46,7 @@ class Media:
 
 def as_frames(shown: Shown) -> Media:
     """One video of our own frames, whose times travel as frame numbers at 1,000 a second."""
-    pictures = [_jpeg(frame) for frame in shown.pixels()]
+    pictures = [_jpeg(frame) for frame in shown.pixels or ()]
     ticks = [round(time_s * _TICKS_PER_S) for time_s in shown.view.frame_times_s]
     gap = (ticks[-1] - ticks[0]) / (len(ticks) - 1) if len(ticks) > 1 else _TICKS_PER_S
     if len(pictures) == 1:  # the server refuses a video of one frame
@@ -66,7 +65,7 @@ def as_frames(shown: Shown) -> Media:
 
 def as_images(shown: Shown, *, tell_times: bool) -> Media:
     parts = []
-    for picture, time_s in zip(map(_jpeg, shown.pixels()), shown.view.frame_times_s, strict=True):
+    for picture, time_s in zip(map(_jpeg, shown.pixels or ()), shown.view.frame_times_s, strict=True):
         if tell_times:
             parts.append({"type": "text", "text": frame_label(time_s)})
         parts.append(_part("image_url", f"data:image/jpeg;base64,{picture}", content_key(picture)))
@@ -74,25 +73,22 @@ def as_images(shown: Shown, *, tell_times: bool) -> Media:
 
 
 def as_nothing(shown: Shown) -> Media:
-    return Media(view=shown.view, true_times_s=shown.true_times_s, warnings=shown.warnings)
+    return Media(view=shown.view)
 
 
-def as_url(reader: ClipReader, clip: Clip, frame_count: int) -> Media:
+def as_url(reader: ClipReader, clip: Clip, shown: Shown, frame_count: int) -> Media:
     """The file itself. The server samples it by our uniform rule, so the index gives the times without decoding."""
     if clip.focus_s:
         raise UsageError("model.transport=url sends whole videos, not chosen windows. Use model.transport=frames.")
     if clip.path.is_dir():
         raise VideoError(f"{clip.path} is a folder of pictures, which has no URL. Use model.transport=frames.")
     index = reader.index(clip)
-    choice = choose(index, clip, frame_count)
-    if choice.positions != choose(index, Clip(clip.path), frame_count).positions:
+    if choose(index, clip, frame_count).positions != choose(index, Clip(clip.path), frame_count).positions:
         raise VideoError(
             f"This item is about a part of {clip.path}, and model.transport=url would send all of it. "
             "Use model.transport=frames."
         )
-    times_s = tuple(index.times_s[list(choice.positions)].tolist())
-    media = file_media(clip.path, reader.video_key(clip), frame_count, View(times_s, index.duration_s))
-    return replace(media, true_times_s=times_s, warnings=choice.warnings)
+    return file_media(clip.path, reader.video_key(clip), frame_count, shown.view)
 
 
 def file_media(path: Path, video_key: str, frame_count: int, view: View) -> Media:

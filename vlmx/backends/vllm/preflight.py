@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vlmx.backends.controls import Shown
+from vlmx.backends.stages.controls import Shown
 from vlmx.backends.vllm.chat import LABELS, THOUGHT_OPENING, Chat, spellings
 from vlmx.backends.vllm.connection import Connection, Json
 from vlmx.backends.vllm.failures import NO_LOCAL_FILES, Cause, RequestFailed
@@ -175,7 +175,7 @@ def _token_ids(chat: Chat, label: str) -> list[int]:
 def _test_card(transport: Transport | None) -> Media:
     times_s = () if transport is None else _TIMES_S[:1] if transport == "images" else _TIMES_S
     grey = np.full((len(times_s), _SIDE_PX, _SIDE_PX, 3), 128, np.uint8)
-    shown = Shown(true_times_s=times_s, duration_s=_TIMES_S[-1] + 1, pixels=lambda: grey)
+    shown = Shown(true_times_s=times_s, duration_s=_TIMES_S[-1] + 1, pixels=tuple(grey))
     if transport is None:
         return as_nothing(shown)
     return as_images(shown, tell_times=False) if transport == "images" else as_frames(shown)

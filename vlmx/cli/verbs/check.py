@@ -1,6 +1,6 @@
 """`check`: verify a run's videos and device, and estimate its time, without writing a run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +11,14 @@ from vlmx.cli.config import build_job
 from vlmx.cli.terminal import plain
 from vlmx.core.checks import require_range
 from vlmx.core.errors import ItemError, VideoError
-from vlmx.core.records import Clip
+from vlmx.core.records import Clip, Item
 from vlmx.runs import preflight
-from vlmx.runs.clip_rows import ClipItems, Examiner
+from vlmx.runs.clip_rows import Examiner, clips_of
 from vlmx.runs.evaluate import Job
 from vlmx.runs.selection import select_items
 from vlmx.runs.tools.estimate import estimate_seconds
 from vlmx.store.disk import Store
+from vlmx.video.sampler import Sampler
 
 _PROBE_PX = 64
 
@@ -29,30 +30,29 @@ def main(*, sample_clips: int, **config: Any) -> int:
     preflight.require_fit(job.settings, info)
     items = select_items(job.benchmark.items(), job.selection, info.name)
     preflight.require_gold(items, info)
-    examiner = Examiner(job.benchmark, info, job.model, job.settings, items)
-    clips = examiner.by_clip(items)
+    clips = clips_of(items, job.settings)
     print(f"{info.name}: {len(items)} items on {len(clips)} clips.")
     durations_s = _check_videos(job, clips)
     print(f"Videos: {len(durations_s)} of {len(clips)} clips can be read.")
     if sample_clips:
-        readable = sorted((pair for pair in clips if pair[0] in durations_s), key=lambda pair: durations_s[pair[0]])
-        if not _check_model(job, examiner, readable, sample_clips):
+        readable = [clips[clip] for clip in sorted(durations_s, key=durations_s.__getitem__)]
+        if not _check_model(job, readable, sample_clips):
             return 1
     return int(len(durations_s) < len(clips))
 
 
-def _check_videos(job: Job, clips: Sequence[ClipItems]) -> dict[Clip, float]:
+def _check_videos(job: Job, clips: Mapping[Clip, Sequence[Item]]) -> dict[Clip, float]:
     """Print every fault, and give the durations of the clips that decode. The indexes are kept for the run."""
     reader = ClipReader(Store.for_run(job.settings), job.settings.decode_timeout_s)
     durations_s, said = {}, set()
     try:
-        for clip, items in tqdm(clips, unit="clip", leave=False, disable=None):
+        for clip, items in tqdm(clips.items(), unit="clip", leave=False, disable=None):
             remedy, findings = job.benchmark.missing_video_remedy(items[0]), []
             try:
                 if not clip.path.exists():
                     findings.append(f"missing: {clip.path}. {remedy}")
                 else:
-                    sample = reader.sample(clip, 1, "uniform", _PROBE_PX)
+                    sample = reader.read(reader.locate(clip, Sampler(1, "uniform", _PROBE_PX)))
                     preflight.require_expected_duration(items[0], sample.duration_s)
                     durations_s[clip] = sample.duration_s
                     findings += [f"flagged: {clip.path}: {warning}" for warning in sample.warnings]
@@ -67,7 +67,7 @@ def _check_videos(job: Job, clips: Sequence[ClipItems]) -> dict[Clip, float]:
     return durations_s
 
 
-def _check_model(job: Job, examiner: Examiner, clips: Sequence[ClipItems], sample_clips: int) -> bool:
+def _check_model(job: Job, clips: Sequence[Sequence[Item]], sample_clips: int) -> bool:
     if not clips:
         print("Model: not tried, as there is no video to try it on.")
         return False
@@ -75,6 +75,8 @@ def _check_model(job: Job, examiner: Examiner, clips: Sequence[ClipItems], sampl
         # With the store on, whatever it happened to hold would shorten the estimate.
         backend = job.model.open(replace(job.settings, feature_replay=False), job.benchmark.info(), job.planner)
         print(f"Device: {job.model.check_device() or 'this backend has none here to test.'}")
+        items = [item for members in clips for item in members]
+        examiner = Examiner(job.benchmark, job.benchmark.info(), job.model, backend, job.settings, items)
         seconds = estimate_seconds(examiner, clips, sample_clips)
     except ItemError as error:
         print(f"Model: {plain(error)}")

@@ -5,23 +5,29 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from vlmx.core.errors import ItemError
-from vlmx.runs.clip_rows import ClipItems, Examiner
+from vlmx.core.records import Item
+from vlmx.core.tasks import answers
+from vlmx.runs.clip_rows import Examiner
 
-_QUESTIONS_TIMED = 3
+_QUESTIONS_TIMED = 16
 
 
-def estimate_seconds(examiner: Examiner, clips_by_length: Sequence[ClipItems], sample_count: int) -> float:
-    """A clip's first question pays for its frames, so first and further questions are timed apart."""
+def estimate_seconds(examiner: Examiner, clips_by_length: Sequence[Sequence[Item]], sample_count: int) -> float:
+    """A clip's questions are answered together, so whole clips are timed. Its frames are paid for once."""
     count = min(sample_count, len(clips_by_length))
-    first: list[float] = []
-    further: list[float] = []
+    shared_s: list[float] = []
+    question_s: list[float] = []
     for number in range(count):
-        clip, items = clips_by_length[int((number + 0.5) / count * len(clips_by_length))]
-        seconds, start = first, time.perf_counter()
-        for row in examiner.rows(clip, items[:_QUESTIONS_TIMED]):
-            if row["error"] is not None:
-                raise ItemError(f"Item {row['item_id']} failed: {row['error']}")
-            seconds.append(time.perf_counter() - start)
-            seconds, start = further, time.perf_counter()
-    further_count = sum(len(items) - 1 for _, items in clips_by_length)
-    return len(clips_by_length) * fmean(first) + further_count * fmean(further or first)
+        items = clips_by_length[int((number + 0.5) / count * len(clips_by_length))][:_QUESTIONS_TIMED]
+        start, generating_s = time.perf_counter(), 0.0
+        for task, result in answers(examiner.cell.backend, [[examiner.tasks(items)]]):
+            for row in examiner.rows(task, result):
+                if row["error"] is not None:
+                    raise ItemError(f"Item {row['item_id']} failed: {row['error']}")
+                generating_s += sum(row[arm]["timing_s"]["generate"] for arm in ("prediction", "dense") if row[arm])
+        total_s = time.perf_counter() - start
+        # A backend that reports no times may have spent all of it on the questions.
+        generating_s = min(generating_s, total_s) or total_s
+        shared_s.append(total_s - generating_s)
+        question_s.append(generating_s / len(items))
+    return len(clips_by_length) * fmean(shared_s) + sum(map(len, clips_by_length)) * fmean(question_s)

@@ -1,0 +1,83 @@
+"""The way for a user's model to get vlmx's own frames."""
+
+import uuid
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlmx.backends.clips import ClipReader
+from vlmx.backends.device import timed
+from vlmx.backends.pipeline import PipelineBackend
+from vlmx.backends.stages.controls import Shown
+from vlmx.backends.stages.model import Reply, Request, Setup
+from vlmx.core.errors import UsageError
+from vlmx.core.protocols import BackendInfo, BenchmarkInfo, Planner
+from vlmx.core.records import Prompt, Timing, View, Visual
+from vlmx.core.settings import Settings
+from vlmx.store.disk import Store
+from vlmx.video.sampler import Sampler
+
+DEFAULT_FRAME_SIZE = 512
+
+
+class FrameBackend(PipelineBackend):
+    """A model that is handed each clip's frames, sampled and sized by the settings and with the control applied."""
+
+    @abstractmethod
+    def reply(self, frames: NDArray[np.uint8], view: View, prompt: Prompt, max_tokens: int) -> str:
+        """`frames` is [frames, height, width, 3] RGB, and holds none under `control=blind`."""
+
+    def open(self, settings: Settings, benchmark: BenchmarkInfo, planner: Planner | None) -> BackendInfo:
+        refuse_reuse(settings, planner, f"{type(self).__name__} gives vlmx only its replies")
+        if settings.answer_mode != "generation":
+            raise UsageError(f"{type(self).__name__} replies in text, with no logprobs. Use answer_mode=generation.")
+        store, size = Store.for_run(settings), settings.frame_size or DEFAULT_FRAME_SIZE
+        self._pipeline_setup = Setup(
+            settings=replace(settings, cache_mode="dense"),
+            store=store,
+            reader=ClipReader(store, settings.decode_timeout_s),
+            sampler=Sampler(settings.frame_count, benchmark.sampling, size),
+            generator=_Replies(self),
+        )
+        return BackendInfo(applies_control=True)
+
+
+def refuse_reuse(settings: Settings, planner: Planner | None, reason: str) -> None:
+    for is_asked, setting in (
+        (settings.cache_mode not in (None, "dense"), f"cache_mode={settings.cache_mode}"),
+        (planner is not None, "The planner"),
+        (settings.control == "random_reuse", "control=random_reuse"),
+    ):
+        if is_asked:
+            raise UsageError(
+                f"{setting} needs the model's features, and {reason}, so it is always dense. "
+                "Leave it out, or use a local model."
+            )
+
+
+class _Replies:
+    is_replayable = False
+
+    def __init__(self, backend: FrameBackend) -> None:
+        self._backend, self.key = backend, uuid.uuid4().hex
+
+    def generate(
+        self, requests: Sequence[Request], visuals: Mapping[str, Visual | Shown], *, is_timed: bool
+    ) -> Iterator[tuple[Request, Reply | Exception]]:
+        for request in requests:
+            shown, timing = visuals[request.visual_key], Timing()
+            assert isinstance(shown, Shown) and shown.pixels is not None
+            frames = np.array(shown.pixels, np.uint8).reshape(len(shown.pixels), *shown.shape, 3)
+            try:
+                with timed(timing, "generate"):
+                    text = self._backend.reply(frames, shown.view, request.prompt, request.max_tokens)
+                if not isinstance(text, str):
+                    name = type(self._backend).__name__
+                    raise UsageError(f"{name}.reply gave a {type(text).__name__}. It must give the reply as a str.")
+                result: Reply | Exception = Reply(text=text, timing=timing)
+            except Exception as error:
+                result = error
+            yield request, result

@@ -1,0 +1,1 @@
+"""The architectures that vlmx takes apart: what each needs before loading, its prompt and its tower."""

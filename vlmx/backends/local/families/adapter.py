@@ -1,0 +1,142 @@
+"""What the model families share, and the few things in which they differ."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.video_utils import VideoMetadata
+
+from vlmx.backends.local.model import InputFormat
+from vlmx.backends.local.sparse import Tower
+from vlmx.backends.normalising import Normaliser
+from vlmx.backends.stages.controls import Shown, frame_label
+from vlmx.core.errors import ItemError, UsageError
+from vlmx.core.records import Prompt, View
+
+_TICKS_PER_S = 1000
+
+
+class Adapter(ABC):
+    """Joins a loaded model and its processor to one input format."""
+
+    is_recurrent = False
+
+    def __init__(self, model: Any, processor: Any, format: InputFormat) -> None:
+        self.model, self.processor, self.format = model, processor, format
+        if self.block_px() != format.block_px:
+            raise UsageError(
+                f"The model's blocks are {self.block_px()} px, but its config.json implies {format.block_px} px. "
+                "Save the model again with this version of transformers."
+            )
+        self.device: torch.device = model.device
+        self.text_model = model.get_decoder()
+        pictures = processor.video_processor if format.as_video else processor.image_processor
+        self.normaliser = Normaliser.like(pictures, self.device, model.dtype)
+        self.tower = lru_cache(maxsize=8)(self.new_tower)
+        # A config may list only the end of a document, while the tokenizer knows the end of a turn.
+        configured = model.generation_config.eos_token_id
+        stop_ids = {*(configured if isinstance(configured, list) else [configured]), processor.tokenizer.eos_token_id}
+        self.stop_ids: set[int] = stop_ids - {None}
+
+    @abstractmethod
+    def block_px(self) -> int: ...
+
+    @abstractmethod
+    def new_tower(self, grid: tuple[int, ...]) -> Tower:
+        """For frames of these rows and columns of blocks."""
+
+    @abstractmethod
+    def layout(self, shown: Shown) -> dict[str, Any]:
+        """What the processor needs to know of the frames in order to write their placeholders."""
+
+    @property
+    def placeholder(self) -> str:
+        """The token in whose place a feature stands."""
+        return str(self.processor.video_token if self.format.as_video else self.processor.image_token)
+
+    def positions(self, token_ids: torch.Tensor, shown: Shown) -> torch.Tensor:
+        """Position ids, with tokens as the last axis."""
+        return torch.arange(len(token_ids))
+
+    def deeper_levels(self, features: torch.Tensor, is_visual: torch.Tensor) -> dict[str, Any]:
+        """Arguments that hand the language model the [tokens, levels, width] features beyond the first level."""
+        return {}
+
+    def as_attention_mask(self, mask: torch.Tensor) -> Any:
+        return mask
+
+    def skipping_padding(self, cache: Any, lengths: Sequence[int]) -> AbstractContextManager[None]:
+        """Around a call whose rows are padded on the right, for layers that no mask can tell to skip it."""
+        return nullcontext()
+
+    def processor_for(self, shown: Shown) -> Any:
+        return self.processor
+
+    def pixel_options(self, shown: Shown) -> dict[str, Any]:
+        # Frames are already whole blocks, and resizing them again would move the blocks.
+        options = {"do_resize": False, "input_data_format": "channels_last"}
+        return options | ({"do_sample_frames": False} if self.format.as_video else {})
+
+    def video_preamble(self, view: View) -> str:
+        return ""
+
+    def chat_text(self, prompt: Prompt, shown: Shown) -> str:
+        """The whole prompt, with one placeholder an image or video."""
+        for token in self.processor.all_special_multimodal_tokens:
+            if any(token in words for words in (prompt.text, prompt.system or "", prompt.reply_prefix)):
+                raise ItemError(f"The prompt holds {token}, which this model reads as a picture. Remove it.")
+        user = {"role": "user", "content": [*self._visual_parts(shown.view), _text_part(prompt.text)]}
+        system = [] if prompt.system is None else [{"role": "system", "content": [_text_part(prompt.system)]}]
+        text: str = self.processor.apply_chat_template(
+            [*system, user], add_generation_prompt=True, enable_thinking=self.format.thinking
+        )
+        return text + prompt.reply_prefix
+
+    def expanded(self, text: str, shown: Shown) -> str:
+        """With a placeholder for each visual token, as the processor writes them, but without the pixels."""
+        processor, layout = self.processor_for(shown), self.layout(shown)
+        if self.format.as_video:
+            replacements = {"videos_replacements": [processor.replace_video_token(layout, 0)]}
+        else:
+            replacements = {"images_replacements": [processor.replace_image_token(layout, 0)] * len(shown.frame_ids)}
+        (text,), _ = processor.get_text_with_replacements([text], **replacements)
+        return text
+
+    def stock_inputs(self, text: str, shown: Shown) -> Any:
+        """The processor's own output for the prompt and the pixels."""
+        media: dict[str, Any] = {}
+        if shown.pixels and self.format.as_video:
+            frames = [shown.pixels[frame] for step in shown.steps(self.format.frames_per_step) for frame in step]
+            media = {"videos": [np.array(frames)], "video_metadata": [self.video_metadata(shown.view)]}
+        elif shown.pixels:
+            media = {"images": [list(shown.pixels)]}
+        options = self.pixel_options(shown) if media else {}
+        return self.processor_for(shown)(text=[text], return_tensors="pt", **media, **options).to(self.device)
+
+    def video_metadata(self, view: View) -> Any:
+        """True times, told as frame numbers at 1,000 a second."""
+        ticks = [round(time_s * _TICKS_PER_S) for time_s in view.frame_times_s]
+        gap = (ticks[-1] - ticks[0]) / (len(ticks) - 1) if len(ticks) > 1 else _TICKS_PER_S
+        ticks += ticks[-1:] * (-len(ticks) % self.format.frames_per_step)
+        # The processor takes the sampling rate to be fps * frames given / total, so the total sets the mean gap.
+        total = max(1, round(gap * len(ticks)))
+        return VideoMetadata(total_num_frames=total, fps=_TICKS_PER_S, duration=view.duration_s, frames_indices=ticks)
+
+    def _visual_parts(self, view: View) -> list[dict[str, str]]:
+        if self.format.as_video and view.frame_times_s:
+            preamble = self.video_preamble(view)
+            return [*([_text_part(preamble)] if preamble else []), {"type": "video"}]
+        parts = []
+        for time_s in view.frame_times_s:
+            if self.format.tell_times:
+                parts.append(_text_part(frame_label(time_s)))
+            parts.append({"type": "image"})
+        return parts
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}

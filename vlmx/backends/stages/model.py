@@ -1,0 +1,131 @@
+"""What the pipeline needs of a model: a generator, and for any reuse an encoder."""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlmx.backends.clips import ClipReader
+from vlmx.backends.stages.controls import Shown
+from vlmx.core.protocols import Planner
+from vlmx.core.records import Clip, Prompt, Timing, Visual
+from vlmx.core.settings import Settings
+from vlmx.reuse.planner import BlockPlanner
+from vlmx.store.disk import Store
+from vlmx.video.sampler import Sampler
+
+
+class Step(NamedTuple):
+    pixels: Sequence[NDArray[np.uint8]]
+    """[height, width, 3] for each of its frames."""
+    fresh: NDArray[np.bool_]
+    """[rows, columns]. The other blocks are those of the step before, so a clip's first step is all fresh."""
+
+
+class Encoder(Protocol):
+    """Frames to features, each step's as [levels, blocks, width] in the model's own kind of array."""
+
+    key: str
+    """All that can change a feature but the frames."""
+    block_px: int
+    frames_per_step: int
+    keeps_clips_apart: bool
+    """Its rounding depends on what shares a pass, so each clip gets a whole pass of its own."""
+
+    def load(self) -> None:
+        """Called before any timer starts."""
+
+    def encode(self, steps: Sequence[Step]) -> Sequence[Any]:
+        """The steps have one shape, and may be of several clips."""
+
+    def stack(self, features: Sequence[Any]) -> Any: ...
+
+    def saver(self, features: Any) -> Callable[[], bytes]:
+        """What it gives runs on another thread, and must not touch the device."""
+
+    def restore(self, saved: bytes) -> Any: ...
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Request:
+    key: str
+    """All that can change the reply."""
+    visual_key: str
+    shown: Shown
+    prompt: Prompt
+    max_tokens: int
+    labels: tuple[str, ...] = ()
+    """When given, the reply is the likeliest of these rather than generated text."""
+    wants_logits: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    text: str
+    truncated: bool = False
+    option_logprobs: tuple[float, ...] | None = None
+    visual_tokens: int | None = None
+    counts: Mapping[str, float] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)
+    timing: Timing = field(default_factory=Timing, compare=False)
+    """Its share of its batch. A visual's prefill is in the first of its replies."""
+    first_logits: NDArray[np.float32] | None = field(default=None, compare=False, repr=False)
+    tolerance: float | None = None
+    """From the reference of `cache_mode=identity`: how far rounding may move `first_logits`."""
+
+
+class Generator(Protocol):
+    key: str
+    """All that can change a reply but the request and the frames."""
+    is_replayable: bool
+    """False where `key` cannot vouch for the weights, as with a server, so that nothing is stored."""
+
+    def generate(
+        self, requests: Sequence[Request], visuals: Mapping[str, Visual | Shown], *, is_timed: bool
+    ) -> Iterator[tuple[Request, Reply | Exception]]:
+        """One result a request, in any order. With no encoder, or no frames, a visual is the frames themselves.
+
+        An `ItemError` fails its item. A `VideoError`, or any other exception, fails what is left of its clip.
+        """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    """Clips are gathered until one of these would be passed. They never wait on what happens to be decoded."""
+
+    clips: int = 1
+    questions: float = float("inf")
+    pixels: float = float("inf")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Setup:
+    """What one cell settled on. Nothing here loads weights until a stage asks for them."""
+
+    settings: Settings
+    """With `cache_mode` settled."""
+    store: Store
+    reader: ClipReader
+    sampler: Sampler
+    generator: Generator
+    encoder: Encoder | None = None
+    reference: Generator | None = None
+    """For `cache_mode=identity`: the library's own call, on the frames."""
+    planner: Planner = field(default_factory=BlockPlanner)
+    batching: Batching = Batching()
+    device: str = "cpu"
+    reads_pixels: bool = True
+    pack: Callable[[Clip, Shown], Any] | None = None
+    """Turns frames into what the generator sends, in the decoders' pool, so that the pixels need not be held."""
+    timed_batches: Iterator[int] = field(default_factory=itertools.count)
+    is_warm: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def is_timed(self) -> bool:
+        """Its times are the result, so nothing is replayed, and nothing else runs meanwhile."""
+        return self.settings.cache_mode == "sparse"

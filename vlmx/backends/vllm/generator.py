@@ -1,0 +1,120 @@
+"""A server as the pipeline's generator. A clip's first question carries the pictures, and others name them by id."""
+
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from vlmx.backends.stages.controls import Shown
+from vlmx.backends.stages.model import Reply, Request
+from vlmx.backends.vllm.chat import Response
+from vlmx.backends.vllm.connection import Json
+from vlmx.backends.vllm.failures import Cause, RequestFailed
+from vlmx.backends.vllm.media import Media
+from vlmx.backends.vllm.preflight import Server
+from vlmx.backends.vllm.timestamps import check_timestamps
+from vlmx.core.concurrency import at_once
+from vlmx.core.errors import ItemError, UsageError, VideoError
+from vlmx.core.records import Timing, Visual
+
+_Answered = tuple[Request, Reply | Exception]
+
+
+class ServedGenerator:
+    is_replayable = False  # nothing that a server tells identifies its weights
+
+    def __init__(self, server: Server, key: str, concurrency: int, *, server_samples: bool) -> None:
+        self.key, self.server, self.concurrency, self.server_samples = key, server, concurrency, server_samples
+        self.has_answered = False
+
+    def generate(
+        self, requests: Sequence[Request], visuals: Mapping[str, Visual | Shown], *, is_timed: bool
+    ) -> Iterator[_Answered]:
+        by_clip: dict[str, list[Request]] = defaultdict(list)
+        for request in requests:
+            by_clip[request.visual_key].append(request)
+        clips = (_Conversation(self, together[0].shown.packed).replies(together) for together in by_clip.values())
+        return at_once(clips, self.concurrency)
+
+
+class _Conversation:
+    """All the questions of one clip."""
+
+    def __init__(self, generator: ServedGenerator, media: Media) -> None:
+        self._generator, self._server, self._media = generator, generator.server, media
+        self._sending = threading.Lock()
+        self._times_sent = 0
+        self._needs_verifying, self._is_verified = self._server.shows_timestamps, False
+        self._doom: Exception | None = None
+        """A failure that the clip's other questions would only meet again."""
+
+    def replies(self, requests: Sequence[Request]) -> Iterator[_Answered]:
+        waiting, result = deque(requests), None
+        # Alone until one is answered: asked at once, each would have the server decode and prefill the video.
+        while waiting and not isinstance(result, Reply):
+            request, result = self._answered(waiting.popleft())
+            yield request, result
+        yield from at_once((map(self._answered, [request]) for request in waiting), self._generator.concurrency)
+
+    def _answered(self, request: Request) -> _Answered:
+        if self._doom is not None:
+            return request, self._doom
+        try:
+            response, was_sent = self._response(request)
+            self._verify(response)
+        except Exception as error:
+            failure, cause = error, error.cause if isinstance(error, RequestFailed) else None
+            if cause in (Cause.VIDEO, Cause.SETUP):
+                # Once anything has been answered the setup dooms only some clips, such as those in another folder.
+                is_the_videos = cause is Cause.VIDEO or self._generator.has_answered
+                failure = (VideoError if is_the_videos else UsageError)(str(error))
+            if isinstance(failure, VideoError) or not isinstance(failure, ItemError):
+                self._doom = failure
+            return request, failure
+        self._generator.has_answered, reply = True, response.reply
+        return request, replace(
+            reply,
+            warnings=self._media.warnings + reply.warnings,
+            counts={**reply.counts, "media_sends": int(was_sent)},
+            details={"frames_verified": self._is_verified} if self._media.parts else {},
+        )
+
+    def _response(self, request: Request) -> tuple[Response, bool]:
+        """The response, and whether the pictures had to go with the question."""
+        media, timing = self._media, Timing()
+        options = media.options | ({"return_token_ids": True} if self._needs_verifying else {})
+
+        def ask(parts: Sequence[Json]) -> Response:
+            return self._server.chat.ask(request.prompt, parts, options, timing, request.labels)
+
+        def ask_by_id() -> Response | None:
+            try:
+                return ask(media.parts_by_id())
+            except RequestFailed as failure:
+                if failure.cause is not Cause.CACHE_MISS:
+                    raise
+                return None
+
+        if not self._server.keeps_media:
+            return ask(media.parts_without_ids()), bool(media.parts)
+        times_sent = self._times_sent
+        if times_sent and (response := ask_by_id()):
+            return response, False
+        # After an eviction one question sends the pictures again, and those that missed with it wait for that.
+        with self._sending:
+            if self._times_sent == times_sent:
+                try:
+                    return ask(media.parts), True
+                finally:
+                    self._times_sent += 1
+        if response := ask_by_id():
+            return response, False
+        return ask(media.parts), True  # too large for the server's cache
+
+    def _verify(self, response: Response) -> None:
+        if self._needs_verifying:
+            text = self._server.chat.prompt_text(response.prompt_token_ids or [])
+            times_s = self._media.view.frame_times_s
+            warnings = check_timestamps(text, times_s, server_sampled=self._generator.server_samples)
+            self._media = replace(self._media, warnings=self._media.warnings + warnings)
+            self._needs_verifying, self._is_verified = False, not warnings
