@@ -120,6 +120,10 @@ def test_the_documented_extensions_work(call, tmp_path, monkeypatch, tiny_model)
     ]
     assert call(*common, "model=first_option", "output_dir=model").status == 0
     assert vlmx.load_run("model").metrics["accuracy"] == 1
+    for control, accuracy in (("none", 1), ("blind", 0)):
+        model = ["model=first_option", "model._target_=mine.Brightness", f"control={control}"]
+        assert call(*common, *model, f"output_dir={control}").status == 0
+        assert vlmx.load_run(control).metrics["accuracy"] == accuracy
     local = [f"model.name={tiny_model()}", "frame_size=64", "max_tokens=1", "frame_count=5"]
     assert call(*common, *local, "planner=keyframes", "output_dir=planner").status == 0
     assert vlmx.load_run("planner").metrics["effective_fresh_frames"] == 3

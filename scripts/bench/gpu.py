@@ -26,11 +26,10 @@ class Bench:
     def one(self) -> None:
         table, settings = self._table(self._clips, 1), self._settings(max_tokens=2)
         ours = self._run(table, settings)["seconds"]
+        print(f"One question a clip: {1000 * ours / self._clips:.0f} ms")
         for batch_size in (1, 8):
             peer = self._trial(model=self._model, table=table, settings=settings, batch_size=batch_size)["seconds"]
-            print(
-                f"One question a clip: {1000 * ours / self._clips:.0f} ms, {peer / ours:.2f}x `generate` in batches of {batch_size}"
-            )
+            print(f"  {peer / ours:.2f}x `generate` with frames given, in batches of {batch_size}")
 
     def twelve(self) -> None:
         clips = self._clips // 4

@@ -1,4 +1,4 @@
-"""The sparse pass against the dense one, on Qwen's vision towers at their published sizes. The weights are random, so it shows speed only."""
+"""Qwen's towers at their published sizes, sparse against dense. The weights are random, so it shows speed only."""
 
 import time
 from collections.abc import Callable

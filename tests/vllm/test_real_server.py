@@ -76,7 +76,7 @@ def server(monkeypatch):
 
 @pytest.fixture
 def local_prompt_as_served(monkeypatch):
-    from vlmx.backends.local.adapter import Adapter
+    from vlmx.backends.local.families.adapter import Adapter
 
     # The server's older transformers keeps one more pair of markers around a video than ours does.
     video, chat_text = "<|vision_start|><|video_pad|><|vision_end|>", Adapter.chat_text
