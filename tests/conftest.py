@@ -4,6 +4,7 @@ import os
 import pytest
 
 from tests.support.command_line import call  # noqa: F401
+from vlmx.video.decoder import Decoder
 
 
 def pytest_configure():
@@ -18,6 +19,15 @@ def unconfigured_logger():
     logger = logging.getLogger("vlmx")
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_decoder():
+    """Runs in this process share real decoders, whose start would take longer than most of them."""
+    with Decoder() as decoder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoder, "close", lambda: None)
+        patch.setattr("vlmx.backends.clips.Decoder", lambda timeout_s: decoder)
+        yield
 
 
 @pytest.fixture(scope="session")

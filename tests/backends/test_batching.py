@@ -22,7 +22,6 @@ from tests.support.local_runs import (
     moving_patch,
     rows_by_id,
 )
-from tests.support.retrievers import one_decoder  # noqa: F401
 from vlmx.core.concurrency import Ahead
 
 

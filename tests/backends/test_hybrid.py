@@ -6,7 +6,7 @@ import pytest
 
 import vlmx
 from tests.support.command_line import call  # noqa: F401
-from tests.support.retrievers import ColourRetriever, colour_video, evaluated, one_decoder, tiny_open_clip  # noqa: F401
+from tests.support.retrievers import ColourRetriever, colour_video, evaluated, tiny_open_clip
 from tests.support.scripted_server import server  # noqa: F401
 from tests.support.served import served
 from vlmx.backends.hybrid import Hybrid

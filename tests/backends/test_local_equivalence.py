@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import vlmx
 from tests.support.local_runs import (
@@ -84,7 +85,7 @@ def test_identity_holds_under_every_kind_of_prompt(tiny_model, tmp_path, family,
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_identity_passes_rounding_and_notices_tokens_out_of_order(tiny_model, tmp_path, monkeypatch, family, dtype):
+def test_identity_passes_rounding_and_notices_lost_tokens(tiny_model, tmp_path, monkeypatch, family, dtype):
     model, clip = vlmx.LocalModel(tiny_model(family), device="cpu", dtype=dtype), moving_patch(tmp_path / "clip.mp4")
     settings = {"frame_size": FRAME_SIZES[family], "max_tokens": 1}
     ask(model, clip, tmp_path, cache_mode="dense", **settings)  # fills the answer store, which identity must not read
@@ -92,7 +93,7 @@ def test_identity_passes_rounding_and_notices_tokens_out_of_order(tiny_model, tm
         ()
     ] * 3
     tokens = sequences.visual_tokens
-    monkeypatch.setattr(sequences, "visual_tokens", lambda visual: tokens(visual).flip(0))
+    monkeypatch.setattr(sequences, "visual_tokens", lambda visual: tokens(visual).index_fill(0, torch.arange(16), 0))
     for outcome in ask(model, clip, tmp_path, cache_mode="identity", **settings).values():
         assert outcome.details["logit_difference"] > outcome.details["logit_tolerance"]
         assert "computed differently" in outcome.warnings[0] and not outcome.answer_cache_hit

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 import vlmx
-from tests.support.retrievers import ColourRetriever, colour_video, evaluated, one_decoder  # noqa: F401
+from tests.support.retrievers import ColourRetriever, colour_video, evaluated
 
 EVENTS = [("red", 20, 30), ("blue", 200, 206)]
 GROUNDING = [{"video": "v.mp4", "question": colour, "start_s": start, "end_s": end} for colour, start, end in EVENTS]

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support.retrievers import ColourRetriever, ColourTowers, colour_video, one_decoder, searched  # noqa: F401
+from tests.support.retrievers import ColourRetriever, ColourTowers, colour_video, searched
 from tests.support.videos import make_misstamped, make_video
 from vlmx.backends.clips import ClipReader
 from vlmx.backends.retriever import encoder

@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 
 import vlmx
-from tests.support.retrievers import TINY_OPEN_CLIP, one_decoder, searched, tiny_open_clip, tiny_siglip  # noqa: F401
+from tests.support.retrievers import TINY_OPEN_CLIP, searched, tiny_open_clip, tiny_siglip
 from tests.support.videos import full_decode, make_video
 from vlmx.backends.retriever.clip import ClipRetriever
 from vlmx.backends.retriever.siglip import SiglipRetriever

@@ -2,7 +2,7 @@ import pytest
 from PIL import Image
 
 from tests.support.command_line import call  # noqa: F401
-from tests.support.retrievers import colour_video, one_decoder  # noqa: F401
+from tests.support.retrievers import colour_video
 from vlmx.cli.verbs.find_picture import clock
 
 COLOUR_MODEL = ("model._target_=tests.support.retrievers.ColourRetriever", "model.device=cpu")

@@ -5,29 +5,16 @@ from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
-import pytest
 
 import vlmx
 from tests.support.scripted import write_table
 from vlmx.backends.retriever.backend import Retriever
 from vlmx.backends.retriever.encoder import Towers, Weights
 from vlmx.core.settings import Settings
-from vlmx.video.decoder import Decoder
 from vlmx.video.write import write_video
 
 COLOURS = {"red": (250, 5, 5), "green": (5, 250, 5), "blue": (5, 5, 250), "grey": (120, 120, 120)}
 LONGEST_TEXT = 60
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_decoder():
-    """A module's runs share a real decoder, whose start would take longer than most of them."""
-    decoder = Decoder()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoder, "close", lambda: None)
-        patch.setattr("vlmx.backends.clips.Decoder", lambda timeout_s: decoder)
-        yield
-    decoder.close()
 
 
 class ColourTowers(Towers):

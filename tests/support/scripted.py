@@ -26,7 +26,6 @@ from vlmx.video.sampler import Sampler
 RIGHT = "the right one"
 OPTIONS = [RIGHT, "a wrong one", "another wrong one", "the last wrong one"]
 _SIZE, _BLOCK_PX = 128, 16
-_READERS = {}
 
 
 class Scripted(PipelineBackend):
@@ -37,13 +36,10 @@ class Scripted(PipelineBackend):
 
     def open(self, settings, benchmark, planner):
         settings, generator = replace(settings, cache_mode=settings.cache_mode or "default"), _Guesser(self.name)
-        # One decoder for all runs, since starting its process takes longer than a run.
-        if not _READERS:
-            _READERS["all"] = ClipReader(Store(None), 60)
         self._pipeline_setup = Setup(
             settings=settings,
             store=Store(None),
-            reader=_READERS["all"],
+            reader=ClipReader(Store(None), 60),
             sampler=Sampler(settings.frame_count, benchmark.sampling, _SIZE),
             encoder=_Blank(),
             generator=generator,
@@ -51,9 +47,6 @@ class Scripted(PipelineBackend):
         )
         environment = {"device_name": "scripted clock"}
         return BackendInfo(cache_mode=settings.cache_mode, environment=environment, applies_control=True)
-
-    def close(self):
-        pass
 
 
 class _Blank:
