@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from vlmx.backends.local.backend import LocalModel as LocalModel
     from vlmx.benchmarks.custom import Custom as Custom
     from vlmx.benchmarks.slices.manifests import load_manifest as load_manifest
+    from vlmx.core.declared import Operational as Operational
     from vlmx.core.errors import ItemError as ItemError
     from vlmx.core.errors import UsageError as UsageError
+    from vlmx.core.options import RunOptions as RunOptions
     from vlmx.core.protocols import Backend as Backend
     from vlmx.core.protocols import BackendInfo as BackendInfo
     from vlmx.core.protocols import Benchmark as Benchmark
@@ -29,7 +31,6 @@ if TYPE_CHECKING:
     from vlmx.runs.evaluate import evaluate as evaluate
     from vlmx.runs.folder.files import Run as Run
     from vlmx.runs.folder.files import load_run as load_run
-    from vlmx.runs.loop import RunOptions as RunOptions
 
 # Imported on first use, so that `--help` and the decoder's process start quickly.
 _PUBLIC = {
@@ -37,7 +38,9 @@ _PUBLIC = {
     "backends.local.backend": ["LocalModel"],
     "benchmarks.custom": ["Custom"],
     "benchmarks.slices.manifests": ["load_manifest"],
+    "core.declared": ["Operational"],
     "core.errors": ["ItemError", "UsageError"],
+    "core.options": ["RunOptions"],
     "core.protocols": ["Backend", "BackendInfo", "Benchmark", "BenchmarkInfo", "Footage", "Planner"],
     "core.records": ["Clip", "Item", "Outcome", "Prediction", "Prompt", "Query", "View"],
     "core.selection": ["Selection"],
@@ -45,7 +48,6 @@ _PUBLIC = {
     "reuse.planner": ["BlockPlanner"],
     "runs.evaluate": ["evaluate"],
     "runs.folder.files": ["Run", "load_run"],
-    "runs.loop": ["RunOptions"],
 }
 
 

@@ -33,7 +33,8 @@ def test_json_gives_the_difference_the_flips_and_the_settings(answered, call, tm
     assert result["interval"][0] < -1 / 6 < 0 < result["interval"][1]
     assert (result["flipped"], result["gained"], result["lost"]) == (["q1", "q2", "q3"], ["q3"], ["q1", "q2"])
     assert result["changed"] == ["q1", "q2", "q3", "q4"]
-    assert result["differing_settings"] == {"max_tokens": [32, 9]}
+    replies = {f"model.texts.q{number}": list(pair) for number, pair in enumerate(["AB", "AB", "BA", "BC"], start=1)}
+    assert result["differing_settings"] == {"max_tokens": [32, 9], **replies}
 
 
 def test_a_clear_gain_is_told_unless_it_rests_on_two_videos(answered):

@@ -142,8 +142,7 @@ def test_flags_survive_the_store(new_reader, clip):
         assert ["after the video" in sample.warnings[0], "2 of 8" in sample.warnings[1]] == [True, True]
 
 
-def test_with_the_store_off_a_video_is_not_fingerprinted(work, clip, tmp_path, monkeypatch):
-    monkeypatch.delattr(clips, "fingerprint")
+def test_with_the_store_off_a_video_is_still_indexed_once_and_a_change_noticed(work, clip, tmp_path):
     reader = ClipReader(Store(None), 60)
     assert frame_numbers(sampled(reader, clip, 2, "uniform", 48)) == [0, 21]
     sampled(reader, replace(clip, start_s=1), 1, "uniform", 48)

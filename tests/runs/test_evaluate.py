@@ -243,3 +243,15 @@ def test_only_changed_tracked_files_make_a_checkout_dirty(run, tmp_path, monkeyp
         run(folder="dirty", options={"allow_dirty": False})
     assert run(folder="dirty").summary["environment"]["git_dirty"]
     assert environment.checkout_state(checkout / "venv") == (None, [])
+
+
+def test_a_video_swapped_after_it_was_read_gives_no_row_under_its_new_content(run, tmp_path):
+    class Swapping(FrameReader):
+        def answer(self, clip, queries):
+            outcomes = list(super().answer(clip, queries))
+            if clip.path.name == "v1.mp4":
+                make_video(clip.path, count=10, first_number=50)
+            return iter(outcomes)
+
+    errors = [row["error"] for row in rows_of(run(Swapping()).path)]
+    assert ["changed during the run" in (error or "") for error in errors] == [False, False, True, True, False, False]

@@ -3,6 +3,7 @@ import os
 import numpy as np
 import pytest
 
+from vlmx.core import content
 from vlmx.store import fingerprint as fingerprints
 from vlmx.store.disk import Store, content_key
 from vlmx.store.eviction import entries, trim
@@ -59,12 +60,12 @@ def test_a_store_that_cannot_be_written_only_warns(tmp_path, caplog):
 
 
 def test_a_fingerprint_is_read_once_yet_notices_a_disguised_edit(tmp_path, monkeypatch):
-    reads, digest = [], fingerprints._digest
-    monkeypatch.setattr(fingerprints, "_digest", lambda path: reads.append(path) or digest(path))
-    monkeypatch.setattr(fingerprints, "_SETTLED_AFTER_S", -1)
+    reads, digest = [], content._file_digest
+    monkeypatch.setattr(content, "_file_digest", lambda path: reads.append(path) or digest(path))
     store, path = Store(tmp_path / "store"), tmp_path / "video"
     path.write_bytes(bytes(1000))
     first, before = fingerprints.fingerprint(path, store), path.stat()
+    content._digests.clear()  # as in a new process
     assert fingerprints.fingerprint(path, store) == first and len(reads) == 1
     while path.stat().st_ctime_ns == before.st_ctime_ns:
         path.write_bytes(bytes(500) + b"x" + bytes(499))

@@ -11,7 +11,7 @@ import numpy as np
 
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Row
-from vlmx.runs.folder.describe import digest
+from vlmx.core.values import digest
 from vlmx.runs.folder.files import Run
 from vlmx.scoring.rows import FOUND_IOU, arm_score
 from vlmx.scoring.statistics import Stratum
@@ -22,10 +22,34 @@ UNPARSED, FAILED = "unparsed", "error"
 
 
 @dataclass(frozen=True, slots=True)
+class Given:
+    """What the model got for an item. None is unknown, as in an error row."""
+
+    frames: str
+    words: str | None
+    """A digest of the prompt that the backend reports."""
+    prompt: str | None
+    """A digest of the benchmark's own."""
+    video: str | None
+    video_bytes: int | None
+    folder_fps: float | None
+
+    def has_other_prompt(self, other: "Given") -> bool:
+        if self.words and other.words:
+            return self.words != other.words
+        return _are_known_to_differ(self.prompt, other.prompt)
+
+    def has_other_footage(self, other: "Given") -> bool:
+        facts = ("video", "video_bytes", "folder_fps")
+        return any(_are_known_to_differ(getattr(self, name), getattr(other, name)) for name in facts)
+
+
+@dataclass(frozen=True, slots=True)
 class Answer:
     item_id: str
     asked: str
     """A digest of the question, options, gold answer and video's name. An id alone does not make two items one."""
+    given: Given
     window_s: tuple[float | None, float | None]
     group: str
     unit: str
@@ -55,16 +79,16 @@ def read_arms(run: Run, rows: Iterable[Row] | None = None) -> tuple[Arm, Arm | N
     """A run's predictions, and its dense arm if it has one."""
     predicted, dense, has_dense = {}, {}, False
     for row in run.rows() if rows is None else rows:
-        asked = _asked(row)
-        predicted[row["item_id"]] = _answer(row, "prediction", asked)
-        dense[row["item_id"]] = _answer(row, "dense", asked)
+        asked, given = _asked(row), _given(row)
+        predicted[row["item_id"]] = _answer(row, "prediction", asked, given)
+        dense[row["item_id"]] = _answer(row, "dense", asked, given)
         has_dense |= row["dense"] is not None
     return Arm(run, "prediction", predicted), Arm(run, "dense", dense) if has_dense else None
 
 
 def is_imported(run: Run) -> bool:
     """Another tool's results, which record few settings and no plan."""
-    return "imported_from" in run.record.environment
+    return run.record.is_imported
 
 
 def headline_strata(answers: Iterable[Answer], benchmark: BenchmarkInfo) -> list[Stratum]:
@@ -102,7 +126,23 @@ def _asked(row: Row) -> str:
     return digest([(words, row["answer_index"], interval_s, PurePath(row["video"]).stem)])
 
 
-def _answer(row: Row, arm: ArmName, asked: str) -> Answer:
+def _given(row: Row) -> Given:
+    words = [row["prompt"], row["system_prompt"], row["reply_prefix"]]
+    return Given(
+        frames=digest([row["frame_times_s"]]),
+        words=None if row["prompt"] is None else digest(words),
+        prompt=row.get("prompt_digest"),
+        video=row.get("video_digest"),
+        video_bytes=row.get("video_bytes"),
+        folder_fps=row["folder_fps"],
+    )
+
+
+def _are_known_to_differ(first: object, second: object) -> bool:
+    return first is not None and second is not None and first != second
+
+
+def _answer(row: Row, arm: ArmName, asked: str, given: Given) -> Answer:
     reply = row[arm]
     reading: int | tuple[float, ...] | str = FAILED
     if reply is not None:
@@ -111,6 +151,7 @@ def _answer(row: Row, arm: ArmName, asked: str) -> Answer:
     return Answer(
         item_id=row["item_id"],
         asked=asked,
+        given=given,
         window_s=(row["clip_start_s"], row["clip_end_s"]),
         group=row["group"],
         unit=unit_of(row),

@@ -8,13 +8,18 @@ from typing import Any, Literal
 from vlmx.analysis.answers import FAILED, Answer, Arm, headline_strata, is_imported, mean_of, read_arms, strata_of
 from vlmx.core.errors import UsageError
 from vlmx.runs.folder.files import Run
-from vlmx.runs.folder.record import differing_settings
+from vlmx.runs.folder.identity import ITEMS, Differences, differences, is_code
 from vlmx.scoring.statistics import difference_interval, score_interval, units_to_tell
 
 UNCORRECTED = "Each interval is 95% by itself. They are not corrected for multiplicity, so one in 20 misses by chance."
 
 Verdict = Literal["better", "worse", "cannot tell"]
 _Pairs = Sequence[tuple[Answer, Answer]]
+_INPUT_WORDS = {
+    "prompts": "had another prompt",
+    "footage": "had other footage under the same name",
+    "windows": "were shown another time window of their video",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +57,7 @@ class Comparison:
     drift_interval: tuple[float, float] | None
     mismatched: tuple[str, ...]
     differing_settings: Mapping[str, tuple[Any, Any]]
+    differing_inputs: Mapping[str, tuple[str, ...]]
     notes: tuple[str, ...]
 
 
@@ -84,6 +90,7 @@ def compare_arms(first: Arm, second: Arm) -> Comparison:
     read = [(old, new) for old, new in pairs if old.is_read or new.is_read]
     drift = strata_of(("", old.unit, old.reading != new.reading) for old, new in read)
     flips = [(old.item_id, new.is_right) for old, new in pairs if old.is_right != new.is_right]
+    settings, inputs = _settings(first.run, second.run), _inputs(pairs)
     return Comparison(
         metric=benchmark.headline,
         average=benchmark.average,
@@ -102,8 +109,13 @@ def compare_arms(first: Arm, second: Arm) -> Comparison:
         drift=mean_of(drift) if drift else None,
         drift_interval=score_interval(drift) if drift else None,
         mismatched=mismatched,
-        differing_settings=_settings(first.run, second.run),
-        notes=(*_item_notes(first, second, pairs, mismatched, n_units), *_run_notes(first.run, second.run)),
+        differing_settings=settings,
+        differing_inputs=inputs,
+        notes=(
+            *_item_notes(first, second, pairs, mismatched, n_units),
+            *_cause_notes(settings, inputs),
+            *_run_notes(first.run, second.run),
+        ),
     )
 
 
@@ -121,10 +133,26 @@ def _side(arm: Arm, score: float, compared: Sequence[Answer]) -> Side:
     )
 
 
-def _settings(first: Run, second: Run) -> dict[str, tuple[Any, Any]]:
-    old, new = first.record.settings, second.record.settings
-    unrecorded = old.keys() ^ new.keys() if is_imported(first) or is_imported(second) else ()
-    return differing_settings(old, new, ignoring=("items_digest", *unrecorded))
+def _settings(first: Run, second: Run) -> Differences:
+    found = differences(first.record.identity, second.record.identity)
+    imported = [run.record.settings for run in (first, second) if is_imported(run)]
+    return {key: found[key] for key in found if key != ITEMS and all(key in settings for settings in imported)}
+
+
+def _inputs(pairs: _Pairs) -> dict[str, tuple[str, ...]]:
+    ids = {
+        "prompts": tuple(old.item_id for old, new in pairs if old.given.has_other_prompt(new.given)),
+        "footage": tuple(old.item_id for old, new in pairs if old.given.has_other_footage(new.given)),
+        "windows": tuple(old.item_id for old, new in pairs if old.window_s != new.window_s),
+    }
+    return {name: ids[name] for name in ids if ids[name]}
+
+
+def _cause_notes(settings: Differences, inputs: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    for name, ids in inputs.items():
+        yield f"{len(ids)} item(s), such as {ids[0]}, {_INPUT_WORDS[name]} in each run."
+    for key in filter(is_code, settings):
+        yield f"The code of {key.rpartition('.')[0]} differs between the runs."
 
 
 def _item_notes(first: Arm, second: Arm, pairs: _Pairs, mismatched: Sequence[str], n_units: int) -> Iterator[str]:
@@ -138,8 +166,6 @@ def _item_notes(first: Arm, second: Arm, pairs: _Pairs, mismatched: Sequence[str
             f"Left out: {len(mismatched)} id(s), such as {mismatched[0]}, that have another question, options, "
             "gold answer or video in each run."
         )
-    if count := sum(old.window_s != new.window_s for old, new in pairs):
-        yield f"{count} item(s) were shown another time window of their video in each run."
     is_paired = first.run.record.benchmark.headline == "pair_accuracy"
     if is_paired and (count := len({old.unit for old, _ in pairs}) - n_units):
         yield f"{count} incomplete pair(s) are left out of the scores."

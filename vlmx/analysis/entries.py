@@ -2,20 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from vlmx.analysis.answers import Arm, is_imported, read_arms
 from vlmx.analysis.wording import coverage_text
+from vlmx.core.declared import Effect
 from vlmx.core.records import Row
-from vlmx.runs.folder.describe import digest
+from vlmx.core.values import digest
 from vlmx.runs.folder.files import Run
+from vlmx.runs.folder.identity import Identity, aligned
 
 Role = Literal["policy", "dense", "control", "identity"]
-
-_REUSE_KEYS = ("planner", "cache_mode", "dense_reference", "frame_count", "control", "oracle_margin_s", "seed")
-_SELECTION_KEYS = ("manifest", "groups", "per_group", "limit", "shard", "items_digest")
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,8 @@ class Score:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Entry:
     run: Run
+    identity: Identity
+    """With the defaults of the settings that only the other runs know."""
     predicted: Arm
     dense: Arm | None
     plans: str
@@ -89,12 +90,12 @@ class Entry:
         return digest([benchmark.name, benchmark.headline, benchmark.average, *asked])
 
     @cached_property
-    def protocol(self) -> dict[str, Any]:
+    def protocol(self) -> Identity:
         """The model and the way of asking: all settings but those of reuse, frame count, control and selection."""
-        free, settings = (*_REUSE_KEYS, *_SELECTION_KEYS), self.run.record.settings
-        kept = {key: value for key, value in settings.items() if key.partition(".")[0] not in free}
+        kept = self.identity.without(Effect.TUNED, Effect.PROBING, Effect.SELECTING)
         # An imported file does not name its model, so it is known to share one only with itself.
-        return kept | ({"imported": self.run.record.name} if is_imported(self.run) else {})
+        origin = {"imported": self.run.record.name} if is_imported(self.run) else {}
+        return replace(kept, settings={**kept.settings, **origin})
 
     def _score(self, prefix: str) -> Score | None:
         name, metrics = prefix + self.run.record.benchmark.headline, self.run.metrics
@@ -105,15 +106,17 @@ class Entry:
 
 def read_entries(runs: Sequence[Run]) -> list[Entry]:
     """A run that was named twice, as by its own folder and its sweep's, counts once."""
-    return [_read_entry(run) for run in {run.path.resolve(): run for run in runs}.values()]
+    distinct = list({run.path.resolve(): run for run in runs}.values())
+    return list(map(_read_entry, distinct, aligned([run.record.identity for run in distinct])))
 
 
-def _read_entry(run: Run) -> Entry:
+def _read_entry(run: Run, identity: Identity) -> Entry:
     seen = _Seen()
     predicted, dense = read_arms(run, seen.watch(run.rows()))
     frames_shown = seen.frames / seen.answered if seen.frames else run.record.settings.get("frame_count")
     return Entry(
         run=run,
+        identity=identity,
         predicted=predicted,
         dense=dense,
         plans=digest([run.record.cache_mode, *sorted(seen.plans)]),

@@ -6,6 +6,8 @@ from typing import Any
 
 from vlmx.analysis.entries import Entry
 from vlmx.analysis.policy.front import grouped
+from vlmx.core.declared import Effect
+from vlmx.core.values import CODE, TARGET
 
 _PHRASES = {
     "statistic": "{}",
@@ -61,11 +63,12 @@ def _without_benchmark(name: str) -> str:
 
 
 def _reuse_settings(entry: Entry) -> dict[str, Any]:
-    settings = entry.run.record.settings
-    named = ("seed",) if entry.role == "dense" else ("cache_mode", "frame_count", "seed", "oracle_margin_s")
+    settings = entry.identity.only(Effect.TUNED, Effect.PROBING)
     has_plan = entry.run.record.cache_mode in ("default", "sparse")
-    planner = {key.removeprefix("planner."): settings[key] for key in settings if key.startswith("planner.")}
-    return (planner if has_plan else {}) | {key: settings.get(key) for key in named}
+    planner = {key.removeprefix("planner."): settings.pop(key) for key in [*settings] if key.startswith("planner.")}
+    if entry.role == "dense":
+        settings.pop("frame_count", None)  # its name says it
+    return (planner if has_plan else {}) | settings
 
 
 def _distinctions(settings: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
@@ -76,8 +79,8 @@ def _distinctions(settings: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]
         return len({tuple(each.get(key) for key in keys) for each in texts})
 
     differing = [key for key in dict.fromkeys(key for each in texts for key in each) if told_apart([key]) > 1]
-    keys = [key for key in differing if all(key in each for each in texts) and not key.endswith("_target_")]
-    for key in sorted(differing, key=lambda key: key.endswith("_target_")):
+    keys = [key for key in differing if all(key in each for each in texts) and not key.endswith((TARGET, CODE))]
+    for key in sorted(differing, key=lambda key: key.endswith((TARGET, CODE))):
         if told_apart([*keys, key]) > told_apart(keys):
             keys.append(key)
     return [{key: each[key] for key in differing if key in keys and key in each} for each in texts]

@@ -18,7 +18,7 @@ from vlmx.store.fingerprint import fingerprint
 from vlmx.video.decoder import Decoder
 from vlmx.video.fit import Canvas
 from vlmx.video.index import StaleIndex, VideoIndex
-from vlmx.video.paths import file_state, unreadable
+from vlmx.video.paths import require_local, unreadable
 from vlmx.video.sampler import Sampler
 from vlmx.video.version import pixel_version
 
@@ -69,7 +69,6 @@ class ClipReader:
         self._decoder = Decoder(timeout_s)
         self._lock = threading.Lock()
         self._turns: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
-        self._video_keys: dict[str, str] = {}
         self._indexes: OrderedDict[str, VideoIndex] = OrderedDict()
         self._refuted: set[str] = set()
 
@@ -126,20 +125,13 @@ class ClipReader:
         return self._index(clip, video_key, self._is_refuted(video_key))
 
     def video_key(self, clip: Clip) -> str:
-        """Names the video by its content. With the store off, by its path and status, which needs no reading."""
-        state = file_state(clip.path)
-        if self._store.root is None:
-            return state.key
-        with self._once(state.key):
-            if state.key in self._video_keys:
-                return self._video_keys[state.key]
+        """Names the video by its content."""
+        require_local(clip.path)
+        with self._once(str(clip.path)):
             try:
-                key = fingerprint(clip.path, self._store)
+                return fingerprint(clip.path, self._store)
             except OSError as error:
                 raise unreadable(clip.path, error) from None
-            if state.is_settled:
-                self._video_keys[state.key] = key
-            return key
 
     def stream(
         self, clip: Clip, index: VideoIndex, positions: Sequence[int], canvas: Canvas

@@ -14,6 +14,7 @@ from vlmx.benchmarks.prompts import choice_prompt, grounding_prompt
 from vlmx.benchmarks.tables.cells import decimal_mark
 from vlmx.benchmarks.tables.custom_rows import LETTERS, RowReader
 from vlmx.benchmarks.tables.reading import TableRow, read_table
+from vlmx.core.declared import Operational
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import Benchmark, BenchmarkInfo
 from vlmx.core.records import Item, Prompt, View
@@ -29,7 +30,7 @@ _ALWAYS_OPTIONS = "abcdef"  # a later letter is an option only if it follows one
 class Custom(Benchmark):
     """docs/custom-benchmark.md describes the table."""
 
-    def __init__(self, path: Path, encoding: str | None = None) -> None:
+    def __init__(self, path: Operational[Path], encoding: str | None = None) -> None:
         try:
             b"\0\0\0\0".decode(encoding or "utf-8")
         except (LookupError, ValueError):

@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from vlmx.benchmarks.prompts import choice_prompt
 from vlmx.core.checks import require_range
+from vlmx.core.declared import Operational
 from vlmx.core.protocols import Benchmark, BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View
 from vlmx.video.write import write_video
@@ -43,7 +44,7 @@ class _Scene:
 
 
 class Demo(Benchmark):
-    def __init__(self, folder: Path = Path("outputs/demo"), scenes: int = 4) -> None:
+    def __init__(self, folder: Operational[Path] = Path("outputs/demo"), scenes: int = 4) -> None:
         require_range("benchmark.scenes", scenes, 1, _DISTINCT_SCENES)
         self._folder, self._scenes = Path(folder), scenes
 

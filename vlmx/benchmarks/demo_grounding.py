@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmx.benchmarks.prompts import grounding_prompt
+from vlmx.core.declared import Operational
 from vlmx.core.protocols import Benchmark, BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View
 from vlmx.video.write import write_video
@@ -42,7 +43,7 @@ _VIDEOS = (
 
 
 class DemoGrounding(Benchmark):
-    def __init__(self, folder: Path = Path("outputs/demo")) -> None:
+    def __init__(self, folder: Operational[Path] = Path("outputs/demo")) -> None:
         self._folder = Path(folder)
 
     def info(self) -> BenchmarkInfo:

@@ -13,6 +13,7 @@ from vlmx.benchmarks.published.benchmark import Protocol, PublishedBenchmark
 from vlmx.benchmarks.published.hub_tables import HubRow, index_of_answer, parse_table, relative_video
 from vlmx.benchmarks.tables.cells import as_list
 from vlmx.core.checks import require_choice
+from vlmx.core.declared import Operational
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View
@@ -78,10 +79,10 @@ class MVBench(PublishedBenchmark):
 
     def __init__(
         self,
-        data_dir: Path,
+        data_dir: Operational[Path],
         protocol: Protocol = "official",
-        video_dirs: tuple[Path, ...] = (),
-        revision: str = "main",
+        video_dirs: Operational[tuple[Path, ...]] = (),
+        revision: Operational[str] = "main",
         profile: Profile | None = None,
     ) -> None:
         super().__init__(data_dir, protocol, video_dirs, revision)

@@ -14,6 +14,7 @@ from vlmx.benchmarks.published.benchmark import Protocol, PublishedBenchmark
 from vlmx.benchmarks.published.hub_tables import HubRow, parse_table, relative_video
 from vlmx.benchmarks.tables.cells import as_list
 from vlmx.core.checks import require_choice
+from vlmx.core.declared import Operational
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View
 from vlmx.scoring.choice import option_label
@@ -34,11 +35,11 @@ class Tomato(PublishedBenchmark):
 
     def __init__(
         self,
-        data_dir: Path,
+        data_dir: Operational[Path],
         protocol: Protocol = "official",
-        video_dirs: tuple[Path, ...] = (),
-        revision: str = "main",
-        source: VideoSource = "auto",
+        video_dirs: Operational[tuple[Path, ...]] = (),
+        revision: Operational[str] = "main",
+        source: Operational[VideoSource] = "auto",
     ) -> None:
         super().__init__(data_dir, protocol, video_dirs, revision)
         require_choice("benchmark.source", source, get_args(VideoSource))

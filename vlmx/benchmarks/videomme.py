@@ -13,6 +13,7 @@ from vlmx.benchmarks.published.benchmark import Protocol, PublishedBenchmark, is
 from vlmx.benchmarks.published.hub_tables import HubRow, parse_table, relative_video
 from vlmx.benchmarks.subtitles import Subtitles
 from vlmx.benchmarks.tables.cells import as_list
+from vlmx.core.declared import Operational
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View
@@ -41,10 +42,10 @@ class VideoMME(PublishedBenchmark):
 
     def __init__(
         self,
-        data_dir: Path,
+        data_dir: Operational[Path],
         protocol: Protocol = "official",
-        video_dirs: tuple[Path, ...] = (),
-        revision: str = "main",
+        video_dirs: Operational[tuple[Path, ...]] = (),
+        revision: Operational[str] = "main",
         subtitles: bool = False,
     ) -> None:
         super().__init__(data_dir, protocol, video_dirs, revision)

@@ -1,7 +1,7 @@
 """A run's config, as the objects that carry it out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,16 @@ from omegaconf.errors import OmegaConfBaseException
 from vlmx.benchmarks.slices.manifests import load_manifest
 from vlmx.cli.hydra_errors import explain
 from vlmx.cli.typed import call_checked, checked
+from vlmx.core.declared import Carried, Declaration, Operational, declarations
 from vlmx.core.errors import UsageError
+from vlmx.core.options import RunOptions
 from vlmx.core.protocols import Backend, Benchmark, Planner
+from vlmx.core.secrets import for_the_record
 from vlmx.core.selection import Selection
 from vlmx.core.settings import Settings
 from vlmx.reuse.planner import BlockPlanner
 from vlmx.runs.evaluate import Job
-from vlmx.runs.loop import RunOptions
 from vlmx.tracking.mlflow_logger import MlflowLogger
-from vlmx.tracking.mlflow_store import without_secrets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,20 +31,22 @@ class _Shard:
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """The keys of `conf/run.yaml` that are neither `Settings` nor `RunOptions`."""
+    """The keys of `conf/run.yaml` that are not fields of `Settings`, `Selection` or `RunOptions`."""
 
     benchmark: Benchmark
     model: Backend
     planner: Planner
-    logger: MlflowLogger | None
-    data_dir: Path
+    logger: Operational[MlflowLogger | None]
+    data_dir: Carried[Operational[Path]] = Path("data/benchmarks")
     manifest: str | None
-    groups: tuple[str, ...] | None
-    per_group: int | None
-    limit: int | None
     shard: dict[str, Any]
-    output_dir: Path
-    allow_holdout_sweep: bool
+    output_dir: Operational[Path]
+    allow_holdout_sweep: Operational[bool]
+
+
+def key_declarations() -> dict[str, Declaration]:
+    """Of the top-level keys."""
+    return declarations(RunConfig, Settings, Selection, RunOptions)
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -52,17 +55,6 @@ def resolved(config: DictConfig) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         raise UsageError(explain(error)) from None
     return values
-
-
-def for_the_record(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A config as it is saved and logged."""
-
-    def safe(key: str, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return for_the_record(value)
-        return without_secrets(f"{key}={value}").removeprefix(f"{key}=") if isinstance(value, str) else value
-
-    return {key: safe(key, value) for key, value in values.items()}
 
 
 def build_logger(config: DictConfig) -> MlflowLogger | None:
@@ -75,9 +67,10 @@ def build_logger(config: DictConfig) -> MlflowLogger | None:
 
 def build_job(values: Mapping[str, Any]) -> tuple[Job, RunConfig]:
     rest = dict(values)
-    settings, options = (
-        {field.name: rest.pop(field.name) for field in fields(kind) if field.name in rest}
-        for kind in (Settings, RunOptions)
+    own = rest.keys() - declarations(RunConfig).keys() - {"shard_index", "shard_count"}
+    settings, options, selection = (
+        {field.name: rest.pop(field.name) for field in fields(kind) if field.name in own}
+        for kind in (Settings, RunOptions, Selection)
     )
     run = call_checked(RunConfig, rest)
     shard = call_checked(_Shard, run.shard, "shard.")
@@ -86,11 +79,9 @@ def build_job(values: Mapping[str, Any]) -> tuple[Job, RunConfig]:
         model=run.model,
         planner=None if run.planner == BlockPlanner() else run.planner,
         settings=call_checked(Settings, settings),
-        selection=Selection(
+        selection=replace(
+            call_checked(Selection, selection),
             manifest=None if run.manifest is None else load_manifest(run.manifest),
-            groups=run.groups,
-            per_group=run.per_group,
-            limit=run.limit,
             shard_index=shard.index,
             shard_count=shard.count,
         ),

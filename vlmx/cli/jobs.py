@@ -11,18 +11,19 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from vlmx.backends.device import claim_gpu
+from vlmx.cli.config import key_declarations
 from vlmx.cli.run import JobResult, execute
 from vlmx.cli.terminal import show_progress_messages
+from vlmx.core.declared import Effect
 from vlmx.core.errors import UsageError
+from vlmx.core.secrets import without_secrets
 from vlmx.runs.folder.files import write_json
 from vlmx.runs.folder.sweep import cell_folder_name, read_sweep
-from vlmx.tracking.mlflow_store import without_secrets
 
 logger = logging.getLogger(__name__)
 
 # A launcher's workers may be on other machines, so they report through files in the sweep's folder.
 REPORTS = ".jobs"
-_NOT_IN_NAMES = ("hydra", "output_dir", "logger", "allow_", "feature_cache", "stop_file", "chunk_size", "data_dir")
 
 
 def run_alone(config: DictConfig) -> JobResult:
@@ -54,7 +55,8 @@ def reported(sweep_folder: Path) -> list[JobResult]:
 
 def name_for(overrides: Sequence[str]) -> str:
     """The overrides that say what was run, with paths cut to their last part."""
-    named = {key: value for key, value in _by_key(overrides).items() if not key.startswith(_NOT_IN_NAMES)}
+    unnamed = {"hydra", *(key for key, each in key_declarations().items() if Effect.OPERATIONAL in each.effects)}
+    named = {key: value for key, value in _by_key(overrides).items() if re.split(r"[./]", key)[0] not in unnamed}
     return " ".join(f"{key}={re.sub(r'[^,]*/(?=[^/,])', '', value)}" for key, value in named.items())
 
 

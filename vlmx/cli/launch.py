@@ -22,6 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 from vlmx.cli.hydra_errors import explain
 from vlmx.cli.terminal import command, print_error
 from vlmx.core.errors import UsageError, VlmxError
+from vlmx.core.secrets import without_secrets
 
 if TYPE_CHECKING:
     from vlmx.cli.run import JobResult
@@ -144,8 +145,6 @@ def _close_sweep(launch: _Launch, status: str) -> None:
 
 
 def _hide_secrets(hydras_record: Path) -> None:
-    from vlmx.tracking.mlflow_store import without_secrets
-
     with suppress(OSError):
         text = hydras_record.read_text(encoding="utf-8")
         if without_secrets(text) != text:

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -20,12 +21,18 @@ from vlmx.cli.hydra_errors import explain
 from vlmx.cli.launch import run_jobs
 from vlmx.cli.terminal import print_error, show_progress_messages
 from vlmx.cli.verbs import usage
+from vlmx.core.concurrency import THREAD_NAME
 from vlmx.core.errors import Terminated, UsageError, VlmxError
+
+_SIGNALLED = 128
 
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _raise_terminated)
     status = run_command(sys.argv[1:])
+    if status > _SIGNALLED and any(thread.name.startswith(THREAD_NAME) for thread in threading.enumerate()):
+        sys.stdout.flush()
+        os._exit(status)  # the run is closed, and Python would wait for a user's backend to finish its clips
     gc.freeze()  # or Python spends seconds, as it exits, collecting what torch and MLflow imported
     sys.exit(status)
 

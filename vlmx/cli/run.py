@@ -9,9 +9,10 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from vlmx.cli.config import build_job, build_logger, for_the_record, resolved
+from vlmx.cli.config import build_job, build_logger, resolved
 from vlmx.cli.terminal import command
 from vlmx.core.errors import UsageError, VlmxError
+from vlmx.core.secrets import for_the_record
 from vlmx.runs.evaluate import Job
 from vlmx.runs.folder.files import RECORD, load_run, read_record
 from vlmx.runs.loop import ERROR_STREAK

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_type_hints
 from hydra.utils import get_object
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from vlmx.core import declared
 from vlmx.core.checks import suggestion
 from vlmx.core.errors import UsageError
 
@@ -17,7 +18,7 @@ _LENIENT = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True, 
 
 def call_checked(function: Callable[..., T], values: Mapping[str, Any], prefix: str = "") -> T:
     """Call with config values as keywords, building each `_target_` among them. `prefix` is for messages."""
-    parameters = inspect.signature(function).parameters
+    parameters = declared.parameters(function) if inspect.isclass(function) else inspect.signature(function).parameters
     hints = get_type_hints(function.__init__ if inspect.isclass(function) else function)
     takes_anything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     arguments = {}

@@ -8,6 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from vlmx.core.construction import Constructed
+from vlmx.core.declared import Tuned
 from vlmx.core.records import Clip, Item, Outcome, Prompt, Query, View
 from vlmx.core.settings import CacheMode, Settings
 
@@ -37,8 +39,10 @@ class BenchmarkInfo:
     """Demos may run from a checkout with uncommitted changes."""
 
 
-class Benchmark(ABC):
+class Benchmark(Constructed, ABC):
     """A source of items. The constructor checks its arguments and reads nothing."""
+
+    _watches_all_attributes = False  # a resume checks each row's item and prompt
 
     @abstractmethod
     def info(self) -> BenchmarkInfo: ...
@@ -68,7 +72,7 @@ class Footage:
     """Computes an array once for these frames, across runs. The name must hold all else that it depends on."""
 
 
-class Planner(ABC):
+class Planner(Constructed, ABC):
     """Decides which blocks are computed afresh."""
 
     @abstractmethod
@@ -95,7 +99,7 @@ class BackendInfo:
     """True where the frames come from vlmx. Under a control, the rows of any other backend get a warning."""
 
 
-class Backend(ABC):
+class Backend(Constructed, ABC):
     """Answers questions about clips. The constructor checks its arguments and loads nothing."""
 
     @abstractmethod
@@ -109,12 +113,21 @@ class Backend(ABC):
     def answer(self, clip: Clip, queries: Sequence[Query]) -> Iterator[Outcome]:
         """Yield one outcome a query, in any order. Raising `ItemError` fails the queries not yet answered."""
 
-    def prefetch(self, clip: Clip) -> None:  # noqa: B027
+    def prefetch(self, clip: Clip) -> None:
         """A hint that `clip` comes soon. It must not block or raise."""
 
     def check_device(self) -> str | None:
         """For `check`, after `open`: test the device against the CPU and say what was found, or raise `ItemError`."""
         return None
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Release what `open` took."""
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A run's objects, under their config keys."""
+
+    benchmark: Benchmark
+    model: Backend
+    planner: Tuned[Planner | None]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vlmx.core.checks import require_range
+from vlmx.core.declared import Carried, Selecting, Vouched
 from vlmx.core.errors import UsageError
 
 
@@ -21,12 +22,12 @@ class Manifest:
 class Selection:
     """Applied in the order of the fields. With none of them, every item runs."""
 
-    manifest: Manifest | None = None
-    groups: tuple[str, ...] | None = None
-    per_group: int | None = None
-    limit: int | None = None
-    shard_index: int = 0
-    shard_count: int = 1
+    manifest: Vouched[Selecting[Manifest | None]] = None
+    groups: Carried[Selecting[tuple[str, ...] | None]] = None
+    per_group: Selecting[int | None] = None
+    limit: Selecting[int | None] = None
+    shard_index: Selecting[int] = 0
+    shard_count: Selecting[int] = 1
 
     def __post_init__(self) -> None:
         if isinstance(self.groups, str):

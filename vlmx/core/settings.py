@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from vlmx.core.checks import require_choice, require_range
+from vlmx.core.declared import Carried, Operational, Probing, Tuned
 
 CacheMode = Literal["dense", "identity", "default", "sparse"]
 AnswerMode = Literal["generation", "option_logprobs"]
@@ -18,21 +19,21 @@ MAX_FRAME_SIZE = 4096
 class Settings:
     """The config keys of the same names; docs/configuration.md explains each."""
 
-    frame_count: int = 8
+    frame_count: Tuned[int] = 8
     frame_size: int | None = None
     """None takes the model's own size."""
     max_tokens: int = 32
     answer_mode: AnswerMode = "generation"
-    cache_mode: CacheMode | None = None
+    cache_mode: Tuned[CacheMode | None] = None
     """None takes the backend's default."""
-    dense_reference: bool = True
-    control: Control = "none"
-    oracle_margin_s: float = 60.0
-    seed: int = 0
-    feature_replay: bool = True
-    feature_cache_dir: Path = Path("outputs/cache")
-    feature_cache_max_gb: float = 50.0
-    decode_timeout_s: float = 120.0
+    dense_reference: Probing[bool] = True
+    control: Probing[Control] = "none"
+    oracle_margin_s: Probing[float] = 60.0
+    seed: Carried[Probing[int]] = 0
+    feature_replay: Operational[bool] = True
+    feature_cache_dir: Carried[Operational[Path]] = Path("outputs/cache")
+    feature_cache_max_gb: Operational[float] = 50.0
+    decode_timeout_s: Operational[float] = 120.0
     """How long the decoder may go without progress."""
 
     def __post_init__(self) -> None:

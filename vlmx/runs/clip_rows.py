@@ -5,13 +5,16 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
+from vlmx.core.content import stamp_of
 from vlmx.core.errors import ItemError, UsageError, VideoError
 from vlmx.core.protocols import Backend, BackendInfo, Benchmark, BenchmarkInfo
 from vlmx.core.records import Clip, Item, Outcome, Prompt, Row, View
 from vlmx.core.settings import Settings
 from vlmx.core.tasks import Cell, Task
 from vlmx.runs.controls import held_to_control
+from vlmx.runs.folder.prompts import prompt_fields
 from vlmx.runs.folder.results_file import encode_row
 from vlmx.runs.folder.rows import unscored_row
 from vlmx.runs.preflight import require_expected_duration
@@ -46,11 +49,13 @@ class Examiner:
         self._positions = {item.item_id: position for position, item in enumerate(selected)}
         self._pair_sizes = Counter(item.pair_id for item in selected if item.pair_id is not None)
         self._waiting: dict[str, Item] = {}
-        self._views: dict[str, View] = {}
+        self._asked: dict[str, tuple[View, Prompt]] = {}
+        self._stamps: dict[Path, str | None] = {}
 
     def tasks(self, items: Iterable[Item]) -> list[Task]:
         clips = clips_of(items, self._settings)
         self._waiting |= {item.item_id: item for members in clips.values() for item in members}
+        self._stamps |= {path: _stamp(path) for path in {clip.path for clip in clips}}
         return [Task(self.cell, clip, tuple(map(_without_gold, members))) for clip, members in clips.items()]
 
     def is_waiting(self, task: Task) -> bool:
@@ -83,26 +88,38 @@ class Examiner:
             logger.debug("Unexpected failure on %s", task.clip.path, exc_info=result)
             cause = f"{type(result).__name__}: {result}"
         for item in (item for item in task.items if item.item_id in self._waiting):
-            self._views.pop(item.item_id, None)
+            self._asked.pop(item.item_id, None)
             row = self._row(Outcome(item_id=item.item_id, error=cause, details={"failed": kind}))
             del self._waiting[item.item_id]
             yield row
 
     def _row(self, outcome: Outcome) -> Row:
-        item, view = self._waiting[outcome.item_id], self._views.pop(outcome.item_id, None)
+        item, asked = self._waiting[outcome.item_id], self._asked.pop(outcome.item_id, None)
         row = unscored_row(
             item,
             outcome,
             position=self._positions[item.item_id],
             pair_size=self._pair_sizes[item.pair_id or ""],
-            duration_s=None if view is None else view.duration_s,
+            duration_s=None if asked is None else asked[0].duration_s,
         )
+        if outcome.error is None and self._stamps[item.clip.path] != _stamp(item.clip.path):
+            raise VideoError(f"{item.clip.path} changed during the run. Resume it, which does this item again.")
+        if outcome.error is None and asked is not None:
+            row |= prompt_fields(row, self._benchmark, item, *asked)
         return score_row(row, self._info)
 
     def _prompt(self, item: Item, view: View) -> Prompt:
         require_expected_duration(item, view.duration_s)
-        self._views[item.item_id] = view
-        return self._benchmark.prompt(item, view)
+        self._asked[item.item_id] = view, self._benchmark.prompt(item, view)
+        return self._asked[item.item_id][1]
+
+
+def _stamp(path: Path) -> str | None:
+    """A row names its video's content as it is afterwards, so it must not have changed since before it was read."""
+    try:
+        return stamp_of(path)
+    except OSError:
+        return None
 
 
 def _clip_for(item: Item, settings: Settings) -> Clip:

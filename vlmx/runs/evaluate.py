@@ -3,35 +3,35 @@
 import json
 import logging
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from vlmx.core.errors import UsageError, VlmxError
-from vlmx.core.protocols import Backend, BackendInfo, Benchmark, BenchmarkInfo, Planner
+from vlmx.core.construction import running
+from vlmx.core.errors import VlmxError
+from vlmx.core.options import RunOptions
+from vlmx.core.protocols import Backend, BackendInfo, Benchmark, BenchmarkInfo, Parts, Planner
 from vlmx.core.records import Item
 from vlmx.core.selection import Selection
 from vlmx.core.settings import Settings
 from vlmx.runs import preflight
 from vlmx.runs.clip_rows import Examiner
+from vlmx.runs.controls import unvouched_note
 from vlmx.runs.folder import files as run_folder
-from vlmx.runs.folder.describe import config_of, items_digest
+from vlmx.runs.folder.describe import config_of, identity_of, items_digest, values_of
 from vlmx.runs.folder.environment import describe_environment
-from vlmx.runs.folder.footage import footage_digest, require_same_videos
-from vlmx.runs.folder.holdout import describe_manifest, record_use
-from vlmx.runs.folder.record import (
-    RunRecord,
-    conflicts,
-    describe_differences,
-    flatten,
-    result_settings,
-    with_environment,
-)
-from vlmx.runs.folder.results_file import read_rows, write_rows
+from vlmx.runs.folder.footage import footage_digest
+from vlmx.runs.folder.holdout import describe_manifest
+from vlmx.runs.folder.identity import BACKEND, ITEMS, Identity, flatten
+from vlmx.runs.folder.record import RunRecord
+from vlmx.runs.folder.released import read_back
+from vlmx.runs.folder.results_file import read_rows
+from vlmx.runs.folder.resume import Wanted, begin_or_resume
 from vlmx.runs.folder.summary import tally_for
-from vlmx.runs.loop import Recorder, RunOptions, work_through
+from vlmx.runs.loop import Recorder, work_through
 from vlmx.runs.selection import select_unsharded, shard_of
 
 logger = logging.getLogger(__name__)
@@ -49,16 +49,27 @@ def evaluate(
 ) -> run_folder.Run:
     """Run `model` on `benchmark`, or resume the run in `output_dir`. Raises `UsageError` on what cannot work."""
     settings, selection = settings or Settings(), selection or Selection()
-    config = config_of(benchmark, model, planner, settings, selection)
+    config = config_of(Parts(benchmark, model, planner), settings, selection)
     job = Job(benchmark, model, planner, settings, selection, options or RunOptions(), config)
     return job.run(Path(output_dir).expanduser())
 
 
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """What is known of a job before its backend opens."""
+
+    info: BenchmarkInfo
+    selected: Sequence[Item]
+    """Over all the shards."""
+    items: Sequence[Item]
+    missing: Sequence[Item]
+    environment: Mapping[str, Any]
+    identity: Identity
+    read_back: Mapping[str, Any]
+
+
 @dataclass(frozen=True)
-class Job:
-    benchmark: Benchmark
-    model: Backend
-    planner: Planner | None
+class Job(Parts):
     settings: Settings
     selection: Selection
     options: RunOptions
@@ -67,6 +78,31 @@ class Job:
     sweep: Mapping[str, Any] | None = None
 
     def run(self, folder: Path) -> run_folder.Run:
+        with running(self.benchmark, self.model, self.planner, self.settings):
+            prepared = self.prepare()
+            try:
+                backend = self.model.open(self.settings, prepared.info, self.planner)
+                with self.holding(folder, prepared, backend) as record:
+                    recorder = self.recorder(folder, record, prepared, backend)
+                    try:
+                        work_through([recorder])
+                    finally:
+                        recorder.close()
+                    if recorder.refusal is not None:
+                        raise recorder.refusal
+            except OSError as error:
+                raise VlmxError(
+                    f"The run in {folder} stopped on a disk error: {error}. Its finished rows are safe. "
+                    "Free some space or mend the disk, then resume it."
+                ) from error
+            finally:
+                self.model.close()
+        return run_folder.load_run(folder)
+
+    def prepare(self) -> Prepared:
+        """Refuses what it can without a model. It describes the parts, so it comes before any of them is used."""
+        identity = identity_of(self, self.settings, self.selection)
+        attributes = read_back(values_of(self, self.settings, self.selection))
         info, environment = self.benchmark.info(), describe_environment()
         preflight.require_fit(self.settings, info)
         if not (info.is_demo or self.options.allow_dirty):
@@ -83,39 +119,46 @@ class Job:
             full_item_count=info.full_item_count or len(everything),
             full_groups=info.full_groups or tuple(dict.fromkeys(item.group for item in everything)),
         )
-        try:
-            backend = self.model.open(self.settings, info, self.planner)
-            config = {**self.config, "cache_mode": backend.cache_mode}
-            record = self._new_record(info, backend, config, environment, selected, len(items))
-            with run_folder.writing(folder):
-                record = _begin_or_resume(folder, record, config, items)
-                examiner = Examiner(self.benchmark, info, self.model, backend, self.settings, selected)
-                self._fill(folder, record, examiner, items, missing)
-        except OSError as error:
-            raise VlmxError(
-                f"The run in {folder} stopped on a disk error: {error}. Its finished rows are safe. "
-                "Free some space or mend the disk, then resume it."
-            ) from error
-        finally:
-            self.model.close()
-        return run_folder.load_run(folder)
+        return Prepared(
+            info=info,
+            selected=selected,
+            items=items,
+            missing=missing,
+            environment=environment,
+            identity=identity,
+            read_back=attributes,
+        )
 
-    def _new_record(
-        self,
-        info: BenchmarkInfo,
-        backend: BackendInfo,
-        config: Mapping[str, Any],
-        environment: Mapping[str, Any],
-        selected: Sequence[Item],
-        n_planned: int,
-    ) -> RunRecord:
+    @contextmanager
+    def holding(self, folder: Path, prepared: Prepared, backend: BackendInfo) -> Iterator[RunRecord]:
+        """Lock the folder, and begin or resume the run in it. The items left to do are those without an `ok` row."""
+        wanted = Wanted(
+            record=self._new_record(prepared, backend),
+            config={**self.config, "cache_mode": backend.cache_mode},
+            benchmark=self.benchmark,
+            items=prepared.items,
+            read_back=prepared.read_back,
+            reports_prompts=backend.uses_frame_count,  # a retriever's rows hold its own search texts
+        )
+        with run_folder.writing(folder):
+            yield begin_or_resume(folder, wanted)
+
+    def _new_record(self, prepared: Prepared, backend: BackendInfo) -> RunRecord:
+        info, selected, environment = prepared.info, prepared.selected, prepared.environment
         notes = list(backend.notes)
+        if self.settings.control != "none" and not backend.applies_control:
+            notes.append(unvouched_note(self.settings.control))
         if backend.uses_frame_count and info.published_frame_count not in (None, self.settings.frame_count):
             notes.append(
                 f"Published {info.name} scores use frame_count={info.published_frame_count}; "
                 f"this run uses {self.settings.frame_count}."
             )
-        settings = result_settings(config) | flatten(backend.identity, "backend.")
+        settings = {
+            **prepared.identity.settings,
+            "manifest": self.config.get("manifest"),  # as it was typed
+            "cache_mode": backend.cache_mode,
+            **flatten(backend.identity, BACKEND),
+        }
         manifest = self.selection.manifest
         return RunRecord(
             run_id=uuid.uuid4().hex,
@@ -123,8 +166,9 @@ class Job:
             started_at=datetime.now(UTC).isoformat(timespec="seconds"),
             benchmark=info,
             cache_mode=backend.cache_mode,
-            settings=json.loads(json.dumps(settings | {"items_digest": items_digest(selected)})),
-            n_planned=n_planned,
+            settings=json.loads(json.dumps(settings | {ITEMS: items_digest(selected)})),
+            declared=prepared.identity.declared,
+            n_planned=len(prepared.items),
             n_selected=len(selected),
             environment=json.loads(json.dumps({**environment, **backend.identity, **backend.environment})),
             footage_digest=footage_digest(selected),
@@ -133,55 +177,20 @@ class Job:
             sweep=self.sweep,
         )
 
-    def _fill(
-        self,
-        folder: Path,
-        record: RunRecord,
-        examiner: Examiner,
-        items: Sequence[Item],
-        missing: Sequence[Item],
-    ) -> None:
-        results = folder / run_folder.RESULTS
-        write_rows(results, read_rows(results, skip_damaged=True))  # drops a torn line before any is appended
+    def recorder(self, folder: Path, record: RunRecord, prepared: Prepared, backend: BackendInfo) -> Recorder:
+        results, items = folder / run_folder.RESULTS, prepared.items
         statuses = {row["item_id"]: row["status"] for row in read_rows(results)}
         failed = {item_id for item_id, status in statuses.items() if status == "error"}
         if statuses:
             logger.info("Resuming: %d of %d items are done.", len(statuses) - len(failed), len(items))
         for note in record.notes:
             logger.info("Note: %s", note)
-        recorder = Recorder(
-            examiner,
+        return Recorder(
+            Examiner(self.benchmark, prepared.info, self.model, backend, self.settings, prepared.selected),
             [item for item in items if statuses.get(item.item_id) != "ok"],
             folder=folder,
             record=record,
             tally=tally_for(record, (row for row in read_rows(results) if row["status"] == "ok")),
             options=self.options,
-            failed_before=failed | {item.item_id for item in missing},
+            failed_before=failed | {item.item_id for item in prepared.missing},
         )
-        try:
-            work_through([recorder])
-        finally:
-            run_folder.write_results(folder, record, read_rows(results), recorder.stop_reason)
-        if recorder.refusal is not None:
-            raise recorder.refusal
-
-
-def _begin_or_resume(folder: Path, wanted: RunRecord, config: Mapping[str, Any], items: Sequence[Item]) -> RunRecord:
-    record = run_folder.read_record(folder)
-    if record is None:
-        run_folder.require_unused(folder)
-        record = wanted
-    elif differences := conflicts(record, wanted):
-        if next(read_rows(folder / run_folder.RESULTS, skip_damaged=True), None) is not None:
-            raise UsageError(
-                f"{folder} holds a run with other settings: {describe_differences(differences)}. "
-                "Resume it with its own settings, or choose another output_dir."
-            )
-        record = wanted  # it never got as far as a row, so nothing is lost
-    else:
-        require_same_videos(read_rows(folder / run_folder.RESULTS, skip_damaged=True), items, folder)
-        record = with_environment(replace(record, footage_digest=wanted.footage_digest), wanted.environment)
-    run_folder.write_start(folder, record, config)
-    if record is wanted:
-        record_use(record)
-    return record

@@ -6,20 +6,19 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from vlmx.core.checks import require_range
 from vlmx.core.errors import UsageError
+from vlmx.core.options import RunOptions
 from vlmx.core.records import Clip, Item, Outcome, Row
 from vlmx.core.tasks import Chunk, Task, answers
 from vlmx.runs.clip_rows import Examiner
-from vlmx.runs.folder.files import RESULTS, SUMMARY, write_json
+from vlmx.runs.folder.files import RESULTS, SUMMARY, write_json, write_results
 from vlmx.runs.folder.record import RunRecord
-from vlmx.runs.folder.results_file import encode_row
+from vlmx.runs.folder.results_file import encode_row, read_rows
 from vlmx.runs.folder.summary import summarise
 from vlmx.scoring.tally import Tally
 
@@ -27,23 +26,6 @@ logger = logging.getLogger(__name__)
 
 STOP_FILE, ERROR_STREAK, INTERRUPTED = "stop_file", "error_streak", "interrupted"
 _PROGRESS_IN_A_LOG: dict[str, Any] = {"delay": 30, "mininterval": 30, "bar_format": "{l_bar}{bar}{r_bar}\n"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    """How a run is carried out. None of it can change a row."""
-
-    chunk_size: int = 32
-    stop_file: Path | None = None
-    max_error_streak: int = 20
-    allow_dirty: bool = False
-    allow_missing: bool = False
-
-    def __post_init__(self) -> None:
-        if self.stop_file is not None:
-            object.__setattr__(self, "stop_file", Path(self.stop_file).expanduser())
-        require_range("chunk_size", self.chunk_size, 1)
-        require_range("max_error_streak", self.max_error_streak, 1)
 
 
 class Recorder:
@@ -92,6 +74,9 @@ class Recorder:
     def end_chunk(self) -> None:
         with (self._folder / RESULTS).open("ab") as file:
             os.fsync(file.fileno())
+
+    def close(self) -> None:
+        write_results(self._folder, self.record, read_rows(self._folder / RESULTS), self.stop_reason)
 
     def stop(self, reason: str | None) -> None:
         if self.examiner.cell.is_running:

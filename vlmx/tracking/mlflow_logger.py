@@ -12,10 +12,12 @@ from typing import Any
 from filelock import FileLock
 
 from vlmx.core.errors import UsageError, VlmxError
+from vlmx.core.secrets import without_secrets
 from vlmx.runs.folder.files import CONFIG, RECORD, RESULTS, SUMMARY, Run
-from vlmx.runs.folder.record import FORMAT_VERSION, flatten
+from vlmx.runs.folder.identity import flatten
+from vlmx.runs.folder.record import FORMAT_VERSION
 from vlmx.runs.loop import ERROR_STREAK
-from vlmx.tracking.mlflow_store import connected, database_file, resolve_uri, without_secrets
+from vlmx.tracking.mlflow_store import connected, database_file, resolve_uri
 
 _RUN_TAG, _SWEEP_TAG = "vlmx.run_id", "vlmx.sweep_id"
 _OPEN_ON_RUNS = {"mlflow.experimentKind": "custom_model_development"}  # and not on the pages for traces

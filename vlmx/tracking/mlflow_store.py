@@ -35,13 +35,6 @@ def database_file(uri: str) -> Path | None:
     return Path(uri.removeprefix(_SQLITE)) if uri.startswith(_SQLITE) else None
 
 
-def without_secrets(text: str) -> str:
-    """Masks a URI's password and query, and a key typed where the name of a variable belongs."""
-    text = re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
-    text = re.sub(r"(https?://[^\s?]*\?)[^\s'\"]+", r"\1***", text)
-    return re.sub(r"(api_key(?:_env)?(?:=|: ))(?![A-Z_][A-Z0-9_]*(?:\s|$)|null\b)\S+", r"\1'***'", text)
-
-
 @contextmanager
 def connected(uri: str) -> Iterator[Any]:
     """An `MlflowClient`. On SQLite, writers take turns, so none fails on a locked database."""

@@ -6,7 +6,8 @@ import sys
 from typing import NoReturn
 
 from vlmx.core.errors import UsageError
-from vlmx.tracking.mlflow_store import QUIET_ENVIRONMENT, database_file, without_secrets
+from vlmx.core.secrets import without_secrets
+from vlmx.tracking.mlflow_store import QUIET_ENVIRONMENT, database_file
 
 _HOST = "127.0.0.1"
 

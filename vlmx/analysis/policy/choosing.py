@@ -10,7 +10,7 @@ from vlmx.analysis.policy.front import ROUNDING, Policy, TradeOff, trade_off
 from vlmx.analysis.wording import difference_text, verdict_text
 from vlmx.core.checks import require_range
 from vlmx.core.errors import UsageError
-from vlmx.runs.folder.record import describe_differences, differing_settings
+from vlmx.runs.folder.identity import describe_differences, differences
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,14 @@ def _unfit(entry: Entry) -> str | None:
 def _difference(first: Entry, other: Entry) -> str | None:
     if first.items != other.items:
         return f"their items ({first.coverage}; {other.coverage})"
-    if settings := differing_settings(first.protocol, other.protocol):
+    if settings := differences(first.protocol, other.protocol):
         return describe_differences(settings)
+    for key, answer in first.predicted.answers.items():
+        given, others = answer.given, other.predicted.answers[key].given
+        if given.has_other_footage(others):
+            return f"their footage, as for item {key}"
+        if given.frames == others.frames and given.has_other_prompt(others):  # a prompt may tell of the frames
+            return f"their prompts, as for item {key}"
     if _failed_ids(first) != _failed_ids(other):
         return "which items ended in an error, which resuming them may mend"
     return None

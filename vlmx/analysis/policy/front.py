@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from vlmx.analysis.answers import Arm
 from vlmx.analysis.entries import Entry, Score
-from vlmx.runs.folder.record import differing_settings
+from vlmx.core.declared import Effect
+from vlmx.runs.folder.identity import differences
 
 T = TypeVar("T")
 ROUNDING = 1e-9
@@ -49,9 +50,7 @@ class TradeOff:
     def uncontrolled(self, control: Entry) -> Entry | None:
         """The run that differs from a control in nothing else."""
         plain = (entry for entry in self.entries if entry.control == "none")
-        wanted = control.run.record.settings
-        ignored = ("control", "seed", "oracle_margin_s", "dense_reference")
-        return next((e for e in plain if not differing_settings(e.run.record.settings, wanted, ignored)), None)
+        return next((e for e in plain if not differences(e.identity, control.identity, [Effect.PROBING])), None)
 
     def dense_arm_for(self, entry: Entry) -> Arm | None:
         """A run's own dense arm, or for a policy without one, the baseline on the same frames."""

@@ -8,9 +8,7 @@ import yaml
 from vlmx.analysis.policy.choosing import Choice
 from vlmx.core.errors import UsageError
 from vlmx.core.files import write_text
-
-# A run started from Python without a planner records none, and took this one.
-_DEFAULT_PLANNER = {"_target_": "vlmx.reuse.planner.BlockPlanner"}
+from vlmx.runs.folder.identity import default_planner
 
 
 def write_policy(choice: Choice, path: Path, *, overwrite: bool = False) -> None:
@@ -48,5 +46,5 @@ def _text(choice: Choice) -> str:
         "Written by `vlmx select`. Provenance:",
         *(f"{key}: {json.dumps(value)}" for key, value in provenance.items()),
     ]
-    planner = yaml.safe_dump(dict(run.config.get("planner") or _DEFAULT_PLANNER), sort_keys=False)
+    planner = yaml.safe_dump(dict(run.config.get("planner") or default_planner()), sort_keys=False)
     return "".join(f"# {line}\n" for line in header) + planner

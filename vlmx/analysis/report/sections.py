@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from vlmx.analysis.comparison import Comparison, compare_arms
 from vlmx.analysis.entries import Entry
@@ -12,6 +13,7 @@ from vlmx.analysis.policy.front import TradeOff, grouped, trade_off
 from vlmx.analysis.wording import METRIC_NAMES
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.runs.folder.holdout import recorded_uses, use_key
+from vlmx.runs.folder.identity import differences
 
 _LETTERS = {"policy": "P", "dense": "D", "control": "C", "identity": "I"}
 
@@ -65,7 +67,7 @@ class Section:
     @property
     def model_name(self) -> str | None:
         """If all the runs share one."""
-        names = {entry.protocol.get("model.name") for entry in self.lines}
+        names = {entry.protocol.settings.get("model.name") for entry in self.lines}
         return names.pop() if len(names) == 1 else None
 
     @property
@@ -100,13 +102,24 @@ def divide(entries: Sequence[Entry]) -> list[Section]:
     tags_used: Counter[str] = Counter()
     sections = []
     for same_items in sorted(grouped(entries, lambda entry: entry.items), key=len, reverse=True):
-        families = grouped(same_items, lambda entry: json.dumps(entry.protocol, sort_keys=True))
+        families = _families(same_items)
         trades = tuple(map(trade_off, families))
-        protocols = protocol_labels([family[0].protocol for family in families])
+        protocols = protocol_labels([family[0].protocol.settings for family in families])
         lines = [line for pair in zip(trades, protocols, strict=True) for line in _lines(*pair, tags_used)]
         notes = tuple(_holdout_notes(same_items, entries))
         sections.append(Section(lines={line.entry: line for line in lines}, trade_offs=trades, holdout_notes=notes))
     return sections
+
+
+def _families(entries: Sequence[Entry]) -> list[list[Entry]]:
+    """Runs of one model and protocol. An old run may fit two that differ in what it did not record."""
+    families: list[list[list[Entry]]] = []
+    for alike in grouped(entries, lambda entry: json.dumps(entry.protocol.settings, sort_keys=True)):
+        fitting = (each for each in families if not any(differences(m[0].protocol, alike[0].protocol) for m in each))
+        if (family := next(fitting, None)) is None:
+            families.append(family := [])
+        family.append(alike)
+    return [sorted(chain.from_iterable(family), key=entries.index) for family in families]
 
 
 def _lines(trade: TradeOff, protocol: str, tags_used: Counter[str]) -> Iterator[Line]:

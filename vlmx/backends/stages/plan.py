@@ -12,7 +12,7 @@ from vlmx.backends.stages.controls import clip_rng
 from vlmx.backends.stages.decode import pixels_of
 from vlmx.backends.stages.model import Encoder, Setup
 from vlmx.backends.stages.records import Decoded, Plan
-from vlmx.core.declared import code_digest
+from vlmx.core.code import code_digest
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import Footage
 from vlmx.core.tasks import Result

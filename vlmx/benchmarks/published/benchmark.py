@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from vlmx.core.checks import require_choice
+from vlmx.core.declared import Operational
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import Benchmark
 from vlmx.core.records import Item
@@ -33,10 +34,10 @@ class PublishedBenchmark(Benchmark):
 
     def __init__(
         self,
-        data_dir: Path,
+        data_dir: Operational[Path],
         protocol: Protocol = "official",
-        video_dirs: tuple[Path, ...] = (),
-        revision: str = "main",
+        video_dirs: Operational[tuple[Path, ...]] = (),
+        revision: Operational[str] = "main",
     ) -> None:
         require_choice("benchmark.protocol", protocol, self.protocols)
         self.data_dir = Path(data_dir).expanduser().absolute()

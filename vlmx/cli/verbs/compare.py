@@ -55,7 +55,7 @@ def _print_one(comparison: Comparison) -> None:
     if settings := comparison.differing_settings:
         rows = [[key, *map(_value, values)] for key, values in settings.items()]
         print(f"\n{format_table(['setting', 'first', 'second'], rows)}")
-    elif comparison.first.arm == comparison.second.arm:
+    elif comparison.first.arm == comparison.second.arm and not comparison.differing_inputs:
         print("No recorded setting differs.")
     for note in comparison.notes:
         print(f"Note: {plain(note)}")
@@ -76,6 +76,7 @@ def _print_many(comparisons: Sequence[Comparison]) -> None:
     print(format_table(header, rows), end="\n\n")
     for number, each in enumerate(comparisons, start=1):
         settings = [f"{key}: {_value(old)} -> {_value(new)}" for key, (old, new) in each.differing_settings.items()]
+        settings += [f"other {name}" for name in each.differing_inputs]
         print(plain(f"{number}. {'; '.join(settings) or 'No recorded setting differs.'}"))
         for note in each.notes:
             print(f"   Note: {plain(note)}")

@@ -10,28 +10,35 @@ import yaml
 
 from vlmx.benchmarks.slices.manifests import load_manifest
 from vlmx.cli.arguments import KEYWORDS, quote
+from vlmx.cli.config import key_declarations
+from vlmx.core.declared import Effect
 from vlmx.core.errors import UsageError
+from vlmx.core.values import TARGET
+from vlmx.runs.folder.describe import as_json
 from vlmx.runs.folder.files import Run
-from vlmx.runs.folder.record import flatten
+from vlmx.runs.folder.identity import flatten
 
 UNKNOWN_HOLDOUT = "YOUR_HOLDOUT"
-_CARRIED = (
-    *("groups", "cache_mode", "frame_count", "frame_size", "max_tokens", "answer_mode", "seed"),
-    *("data_dir", "feature_cache_dir"),
-)
+_LEFT_BEHIND = {Effect.OPERATIONAL, Effect.SELECTING, Effect.PROBING}
 
 
 def holdout_overrides(run: Run) -> list[str]:
     """All but the planner. Settings that are at their defaults are left out."""
     config = run.config
-    defaults = yaml.safe_load((files("vlmx.conf") / "run.yaml").read_text(encoding="utf-8"))
-    defaults |= {"cache_mode": "default", "data_dir": "data/benchmarks", "feature_cache_dir": "outputs/cache"}
-    return [
+    declared = {**{key: as_json(each) for key, each in key_declarations().items()}, **run.record.declared}
+    declared["cache_mode"] = {"default": "default"}  # what null comes to, for a backend that plans
+    overrides = [
         *_group_overrides("benchmark", config),
         f"manifest={_typed(_holdout_beside(config.get('manifest')))}",
         *_group_overrides("model", config),
-        *(f"{key}={_typed(config[key])}" for key in _CARRIED if config.get(key, defaults[key]) != defaults[key]),
     ]
+    for key, value in config.items():
+        effects = {Effect(name) for name in declared.get(key, {}).get("effects", ())}
+        is_carried = Effect.CARRIED in effects or not effects & _LEFT_BEHIND
+        if is_carried and value != declared.get(key, {}).get("default", value):
+            is_group = isinstance(value, Mapping) and TARGET in value
+            overrides += _group_overrides(key, config) if is_group else [f"{key}={_typed(value)}"]
+    return overrides
 
 
 def shipped_options(group: str) -> dict[str, dict[str, Any]]:

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from vlmx.cli.terminal import plain
+from vlmx.core.secrets import without_secrets
 from vlmx.runs.folder.finding import find_runs
 from vlmx.tracking.mlflow_logger import MlflowLogger
-from vlmx.tracking.mlflow_store import without_secrets
 
 
 def main(*, runs: tuple[Path, ...], logger: MlflowLogger) -> None:

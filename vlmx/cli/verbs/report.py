@@ -7,11 +7,12 @@ from pathlib import Path
 
 from vlmx.cli.terminal import plain
 from vlmx.core.errors import UsageError, VlmxError
+from vlmx.core.secrets import without_secrets
 from vlmx.runs.folder.files import RECORD, Run
 from vlmx.runs.folder.finding import find_runs
 from vlmx.runs.folder.sweep import read_sweep
 from vlmx.tracking.mlflow_logger import MlflowLogger
-from vlmx.tracking.mlflow_store import database_file, resolve_uri, without_secrets
+from vlmx.tracking.mlflow_store import database_file, resolve_uri
 
 _log = logging.getLogger(__name__)
 

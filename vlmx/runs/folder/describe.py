@@ -1,36 +1,59 @@
-"""A config for a run that was started from Python, and digests of what it covers."""
+"""A run's objects as a config and as an identity, alike from Python and from the command line."""
 
-import hashlib
-import inspect
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import MISSING, fields
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
-from vlmx.core.protocols import Backend, Benchmark, Planner
+from vlmx.core.construction import arguments_of, described, frozen, is_part
+from vlmx.core.declared import Declaration, Effect, declarations, effects_of
+from vlmx.core.protocols import Parts
 from vlmx.core.records import Item
+from vlmx.core.secrets import for_the_record
 from vlmx.core.selection import Selection
 from vlmx.core.settings import Settings
+from vlmx.core.values import CODE, digest
+from vlmx.runs.folder.identity import ITEMS, Identity, flatten
 
 
-def config_of(
-    benchmark: Benchmark, model: Backend, planner: Planner | None, settings: Settings, selection: Selection
-) -> dict[str, Any]:
+def config_of(parts: Parts, settings: Settings, selection: Selection) -> dict[str, Any]:
     """The keys that the command line would have given."""
-    config: dict[str, Any] = _plain(
-        {
-            "benchmark": benchmark,
-            "model": model,
-            "planner": planner,
-            **asdict(settings),
-            "manifest": selection.manifest and selection.manifest.name,
-            **{name: getattr(selection, name) for name in ("groups", "per_group", "limit")},
-            "shard": {"index": selection.shard_index, "count": selection.shard_count},
-        }
-    )
-    return config
+
+    def without_code(value: Any) -> Any:
+        return {k: without_code(v) for k, v in value.items() if k != CODE} if isinstance(value, dict) else value
+
+    config: dict[str, Any] = {}
+    for key, value in values_of(parts, settings, selection).items():
+        group, _, name = key.rpartition(".")
+        (config.setdefault(group, {}) if group else config)[name] = without_code(described(frozen(value)))
+    return for_the_record(config)
+
+
+def identity_of(parts: Parts, settings: Settings, selection: Selection) -> Identity:
+    """Before the backend opens, so it lacks what that settles on, and the items."""
+    values = {key: frozen(value) for key, value in values_of(parts, settings, selection).items()}
+    declared = run_declarations(type(settings))
+    for key, value in values.items():
+        declared |= _declared_in(value, key)
+    return Identity(flatten(for_the_record(described(values))), declared).completed()
+
+
+def values_of(parts: Parts, settings: Settings, selection: Selection) -> dict[str, Any]:
+    values = {each.name: getattr(parts, each.name) for each in fields(Parts)}
+    values |= {_key(each.name): getattr(held, each.name) for held in (settings, selection) for each in fields(held)}
+    return values | {"manifest": selection.manifest and selection.manifest.name}
+
+
+def run_declarations(settings: type[Settings] = Settings) -> dict[str, dict[str, Any]]:
+    """Of the top-level keys."""
+    declared = declarations(Parts, settings, Selection) | {ITEMS: Declaration(frozenset([Effect.SELECTING]), MISSING)}
+    return {_key(name): as_json(declaration) for name, declaration in declared.items()}
+
+
+def as_json(declaration: Declaration) -> dict[str, Any]:
+    effects = {"effects": sorted(effect.value for effect in declaration.effects)} if declaration.effects else {}
+    default = {} if declaration.default is MISSING else {"default": described(frozen(declaration.default))}
+    return effects | default
 
 
 def items_digest(items: Sequence[Item]) -> str:
@@ -40,25 +63,17 @@ def items_digest(items: Sequence[Item]) -> str:
     return digest((asked(item), shown(item.clip)) for item in items)
 
 
-def digest(values: Iterable[Any]) -> str:
-    running = hashlib.sha256()
-    for value in values:
-        running.update(json.dumps(value).encode())
-    return running.hexdigest()[:16]
+def _declared_in(part: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    if not is_part(part):
+        return
+    named = declarations(type(part))
+    for name, value in arguments_of(part).items():
+        declaration = as_json(named.get(name) or Declaration(effects_of(type(part), name), MISSING))
+        if "default" in declaration:
+            declaration["default"] = for_the_record({name: declaration["default"]})[name]
+        yield f"{key}.{name}", declaration
+        yield from _declared_in(value, f"{key}.{name}")
 
 
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, Path):
-        return str(value)
-    if isinstance(value, Mapping):
-        return {str(key): _plain(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(inner) for inner in value]
-    described = {"_target_": f"{type(value).__module__}.{type(value).__qualname__}"}
-    if isinstance(value, Benchmark | Backend | Planner) or hasattr(value, "__dataclass_fields__"):
-        # Constructors keep their arguments under the same names, with or without an underscore.
-        for name in inspect.signature(type(value)).parameters:
-            described[name] = _plain(getattr(value, f"_{name}", getattr(value, name, None)))
-    return described
+def _key(name: str) -> str:
+    return name.replace("shard_", "shard.")

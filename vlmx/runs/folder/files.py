@@ -43,7 +43,7 @@ def load_run(folder: str | Path) -> Run:
     record = read_record(path)
     if record is None:
         raise UsageError(f"{path} is not a run folder: it has no {RECORD}. Give the folder that a run printed.")
-    config = _read(path / CONFIG, yaml.safe_load)
+    config = read_config(path)
     summary = _read(path / SUMMARY, json.loads) if (path / SUMMARY).exists() else None
     if summary is None or summary["stopped_early"]:
         # The run may be going on, or have been killed, so its rows may be ahead of its summary.
@@ -56,6 +56,11 @@ def read_record(path: Path) -> RunRecord | None:
         return None
     record: RunRecord = _read(path / RECORD, lambda text: RunRecord.from_json(json.loads(text), path))
     return record
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    config: dict[str, Any] = _read(path / CONFIG, yaml.safe_load)
+    return config
 
 
 @contextmanager

@@ -1,14 +1,15 @@
-"""Telling one copy of a benchmark's videos from another, such as a blurred one under the same names.
+"""Telling one copy of a benchmark's videos from another, such as a blurred one under the same names."""
 
-Sizes are compared, not contents: a resume or a merge should not have to read hundreds of gigabytes.
-"""
-
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from vlmx.core.errors import UsageError
+from vlmx.core.content import content_digest, stamp_of
 from vlmx.core.records import Item, Row
-from vlmx.runs.folder.describe import digest
+from vlmx.core.values import digest
+
+_KEPT_DIGITS = 16
 
 
 def video_bytes(path: Path) -> int | None:
@@ -21,19 +22,18 @@ def video_bytes(path: Path) -> int | None:
         return None
 
 
+def video_content(path: Path, earlier: Row | None = None) -> dict[str, Any]:
+    """A row's `video_digest` and `video_stamp`, or nothing if unreadable. A video that is as `earlier` is not read."""
+    with suppress(OSError):
+        if path.is_file() or path.is_dir():
+            stamp = stamp_of(path)
+            is_untouched = earlier is not None and earlier["video_stamp"] == stamp[:_KEPT_DIGITS]
+            content = earlier["video_digest"] if earlier and is_untouched else content_digest(path, stamp)
+            return {"video_digest": content[:_KEPT_DIGITS], "video_stamp": stamp[:_KEPT_DIGITS]}
+    return {}
+
+
 def footage_digest(items: Sequence[Item]) -> str | None:
-    """None unless every video is here, as on a machine that holds only its own shard's."""
+    """Of the sizes, since a shard reads only its own videos. None unless every video is here."""
     sizes = [video_bytes(path) for path in dict.fromkeys(item.clip.path for item in items)]
     return None if None in sizes else digest(sizes)
-
-
-def require_same_videos(rows: Iterable[Row], items: Sequence[Item], folder: Path) -> None:
-    paths = {item.item_id: item.clip.path for item in items}
-    for row in rows:
-        if row["status"] == "ok" and row.get("video_bytes") is not None:
-            path = paths[row["item_id"]]
-            if video_bytes(path) not in (None, row["video_bytes"]):
-                raise UsageError(
-                    f"{path} is not the video that the run in {folder} used for item {row['item_id']}: its size "
-                    "differs. Resume with the same videos, or choose another output_dir."
-                )

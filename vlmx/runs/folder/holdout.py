@@ -3,11 +3,14 @@
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vlmx.core.selection import Manifest
-from vlmx.runs.folder.describe import digest
+from vlmx.core.values import digest
+from vlmx.runs.folder.identity import Identity, conflicts
 from vlmx.runs.folder.record import RunRecord
 
 logger = logging.getLogger(__name__)
@@ -21,29 +24,50 @@ def describe_manifest(manifest: Manifest) -> dict[str, Any]:
     return described | ({"ledger": str(LEDGER.absolute())} if manifest.role == "holdout" else {})
 
 
-def record_use(record: RunRecord) -> None:
+def with_use(record: RunRecord, as_released: str | None = None) -> RunRecord:
+    """Note a look at a holdout, and name it in the record. Shards, resumes and exact repeats are the same look.
+
+    `as_released` is the run's key in the lines of vlmx 0.1, which hold no settings to compare.
+    """
     if record.manifest is None or record.manifest["role"] != "holdout":
-        return
+        return record
+    lines = _lines(record.manifest)
+    comparable = [line for line in lines if "settings" in line]
+    for line in comparable:
+        if not conflicts(Identity(line["settings"], line["declared"]), record.identity, ["shard.index", "shard.count"]):
+            return replace(record, manifest={**record.manifest, "use": line["use"]})
+    unclaimed = {line["use"] for line in lines} - {line["use"] for line in comparable}
+    key = as_released if as_released in unclaimed else _settings_key(record)
+    use = {"format_version": 1, "holdout": record.manifest["digest"], "use": key, "at": record.started_at}
     ledger = Path(record.manifest["ledger"])
-    use = {"format_version": 1, "holdout": record.manifest["digest"], "use": use_key(record), "at": record.started_at}
     try:
         ledger.parent.mkdir(parents=True, exist_ok=True)
-        with ledger.open("a", encoding="utf-8") as file:
-            file.write(f"\n{json.dumps(use)}")  # the line break comes first, to end a line that a crash tore
+        with ledger.open("ab", buffering=0) as file:
+            # The line break comes first, to end a line that a crash tore.
+            file.write(f"\n{json.dumps(use | {'settings': record.settings, 'declared': record.declared})}".encode())
     except OSError as error:
         logger.warning("This use of the holdout could not be noted in %s (%s).", ledger, error.strerror)
+    return replace(record, manifest={**record.manifest, "use": key})
 
 
 def use_key(record: RunRecord) -> str:
-    """One for each set of settings tried. Shards, resumes and exact repeats are the same look."""
-    return digest(sorted((key, value) for key, value in record.settings.items() if not key.startswith("shard.")))
+    """One for each set of settings tried."""
+    return (record.manifest or {}).get("use") or _settings_key(record)
 
 
 def recorded_uses(manifest: Mapping[str, Any]) -> set[str]:
     """The `use_key`s that the ledger holds for this holdout. Empty where the ledger is out of reach."""
-    try:
-        lines = Path(manifest["ledger"]).read_text(encoding="utf-8").splitlines()
-    except OSError:
-        return set()
-    uses = [json.loads(line) for line in lines if line.endswith("}")]
-    return {use["use"] for use in uses if use["holdout"] == manifest["digest"]}
+    return {line["use"] for line in _lines(manifest)}
+
+
+def _settings_key(record: RunRecord) -> str:
+    return digest(sorted((key, value) for key, value in record.settings.items() if not key.startswith("shard.")))
+
+
+def _lines(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
+    lines = []
+    with suppress(OSError):
+        for text in Path(manifest["ledger"]).read_text(encoding="utf-8").splitlines():
+            with suppress(ValueError):  # torn by a crash
+                lines.append(json.loads(text))
+    return [line for line in lines if line["holdout"] == manifest["digest"]]

@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmx.core.records import Item, Outcome, Prediction, Reuse, Row
-from vlmx.runs.folder.footage import video_bytes
+from vlmx.runs.folder.footage import video_bytes, video_content
 
 
-def unscored_row(item: Item, outcome: Outcome, *, position: int, pair_size: int, duration_s: float | None) -> Row:
+def unscored_row(
+    item: Item, outcome: Outcome, *, position: int, pair_size: int, duration_s: float | None, is_imported: bool = False
+) -> Row:
     reuse, prompt, frame_count = outcome.reuse, outcome.prompt, len(outcome.frame_times_s)
     ratio = None if reuse is None else reuse.ratio_mean
     fresh_frames: float = frame_count if ratio is None else 1 + (frame_count - 1) * (1 - ratio)
@@ -39,24 +41,29 @@ def unscored_row(item: Item, outcome: Outcome, *, position: int, pair_size: int,
         "options": list(item.options),
         "answer_index": item.answer_index,
         "answer_interval_s": item.interval_s and list(item.interval_s),
-        "video": str(item.clip.path.absolute()),
+        **item_fields(item),
         "video_bytes": video_bytes(item.clip.path),
-        "video_id": item.video_id,
+        **(video_content(item.clip.path) if outcome.error is None and not is_imported else {}),
         "clip_start_s": item.clip.start_s,
         "clip_end_s": item.clip.end_s,
+        "clip_focus_s": [list(stretch) for stretch in item.clip.focus_s],
         "folder_fps": item.clip.folder_fps,
         "duration_s": duration_s,
         "pair_id": item.pair_id,
         "pair_size": pair_size,
         "position": position,
-        "tags": dict(item.tags),
-        "extra": dict(item.extra),
         "windows_s": [list(window) for window in outcome.windows_s],
         "plan": None if reuse is None else _plan(reuse),
         "counts": dict(outcome.counts),
         "means": dict(outcome.means),
         "details": dict(outcome.details),
     }
+
+
+def item_fields(item: Item) -> dict[str, Any]:
+    """Those that reach a model only through the prompt, if at all, so that a resume can bring them up to date."""
+    video = str(item.clip.path.absolute())
+    return {"video": video, "video_id": item.video_id, "tags": dict(item.tags), "extra": dict(item.extra)}
 
 
 def fresh_blocks(row: Row) -> NDArray[np.bool_] | None:

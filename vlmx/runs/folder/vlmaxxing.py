@@ -10,9 +10,10 @@ from typing import Any
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Outcome, Prediction, Prompt, Row
-from vlmx.runs.folder.describe import digest
+from vlmx.core.values import digest
 from vlmx.runs.folder.files import Run
-from vlmx.runs.folder.record import RunRecord, flatten
+from vlmx.runs.folder.identity import flatten
+from vlmx.runs.folder.record import RunRecord
 from vlmx.runs.folder.rows import unscored_row
 from vlmx.runs.folder.summary import summarise, tally_for
 from vlmx.scoring.rows import score_row
@@ -93,7 +94,7 @@ def _row(line: dict[str, Any], position: int) -> Row:
         dense=Prediction(line["dense"]["text"]),
         feature_cache_hit=line.get("feature_cache_hit"),
     )
-    row = unscored_row(item, outcome, position=position, pair_size=0, duration_s=None)
+    row = unscored_row(item, outcome, position=position, pair_size=0, duration_s=None, is_imported=True)
     for arm in ("prediction", "dense"):
         row[arm]["timing_s"] = None  # it records one time an arm, which does not split into our stages
     ratio, frames = line.get("reuse_ratio_mean_active", line.get("reuse_ratio_mean")), line["frame_count"]

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from vlmx.core.errors import UsageError
 from vlmx.runs.folder.files import Run, load_run, require_unused, write_results, write_start, writing
-from vlmx.runs.folder.record import conflicts, describe_differences, with_environment
+from vlmx.runs.folder.identity import conflicts, describe_differences
+from vlmx.runs.folder.record import with_environment
 
 
 def merge(shards: Sequence[Run], folder: Path) -> Run:
@@ -36,9 +37,10 @@ def merge(shards: Sequence[Run], folder: Path) -> Run:
 
 
 def _require_complete(shards: Sequence[Run]) -> None:
-    first = shards[0]
+    # The latest record knows the most, such as the code of a user's class.
+    first = max(shards, key=lambda shard: len(shard.record.declared))
     for shard in shards:
-        if differences := conflicts(first.record, shard.record, ignoring=["shard.index"]):
+        if differences := conflicts(first.record.identity, shard.record.identity, ignoring=["shard.index"]):
             raise UsageError(
                 f"{first.path} and {shard.path} are not shards of one run. They differ in "
                 f"{describe_differences(differences)}. Give the shards of one run at a time."

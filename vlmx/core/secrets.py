@@ -1,0 +1,23 @@
+"""Keeping passwords and keys out of what is saved, logged and printed."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+
+def without_secrets(text: str) -> str:
+    """Masks a URI's password and query, and a key typed where the name of a variable belongs."""
+    text = re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
+    text = re.sub(r"(https?://[^\s?]*\?)[^\s'\"]+", r"\1***", text)
+    return re.sub(r"(api_key(?:_env)?(?:=|: ))(?![A-Z_][A-Z0-9_]*(?:\s|$)|null\b)\S+", r"\1'***'", text)
+
+
+def for_the_record(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A config as it is saved and logged."""
+
+    def safe(key: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return for_the_record(value)
+        return without_secrets(f"{key}={value}").removeprefix(f"{key}=") if isinstance(value, str) else value
+
+    return {key: safe(key, value) for key, value in values.items()}
