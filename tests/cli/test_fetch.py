@@ -104,9 +104,19 @@ def test_from_nothing_to_a_score_and_a_submission(call, fetch, tiny_model, name,
     assert status == 0, err
     summary = json.loads(Path("run/summary.json").read_text())
     assert (summary["n_items"], summary["n_errors"]) == (count, 0)
-    assert 0 <= summary["metrics"][metric] <= 1
     assert summary["coverage"]["label"].startswith(f"subset: {count} of") and summary["coverage"]["label"] in out
     rows = {row["item_id"]: row for row in map(json.loads, Path("run/results.jsonl").read_text().splitlines())}
+    # A random model is hardly ever right, so the score is tested on replies that are known: all right, then all wrong.
+    for is_right in (True, False):
+        for row in rows.values():
+            if row["options"]:
+                row["prediction"]["text"] = chr(ord("A") + (row["answer_index"] + (not is_right)) % len(row["options"]))
+            else:
+                start_s, end_s = (time_s + 100 * (not is_right) for time_s in row["answer_interval_s"])
+                row["prediction"]["text"] = f"{start_s} to {end_s} seconds"
+        Path("run/results.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows.values()))
+        assert call("rescore", "runs=[run]").status == 0
+        assert json.loads(Path("run/summary.json").read_text())["metrics"][metric] == is_right
     if name == "mvbench":  # the centres of the halves of 1 to 3 s; a folder's frames count from 1
         assert rows["mvbench:action_sequence:0"]["frame_times_s"] == pytest.approx([1.5, 2.5], abs=1e-3)
         assert rows["mvbench:episodic_reasoning:0"]["frame_times_s"] == pytest.approx([1, 2], abs=1e-3)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from operator import itemgetter
 
 import pytest
 from mlflow import MlflowClient
@@ -140,13 +141,49 @@ def test_replies_that_ran_out_of_tokens_get_their_remedy(call, tiny_model):
     assert "2 of the unparsed replies ran out of tokens. Raise max_tokens" in call(*model, "max_tokens=1").out
 
 
-@pytest.mark.parametrize(
-    ("recipe", "cells"), [("refresh_sweep", 5), ("threshold_grid", 12), ("dense_baselines", 6), ("controls", 6)]
-)
-def test_recipes_sweep(call, tiny_model, tmp_path, recipe, cells):
-    model = [f"model.name={tiny_model()}", "frame_size=64", "max_tokens=1", "limit=1", "logger=none"]
-    assert call(f"experiment={recipe}", *model, "output_dir=sweep").status == 0
-    assert len(list(tmp_path.glob("sweep/*/summary.json"))) == cells
+@pytest.fixture
+def recipe(call, tiny_model, tmp_path):
+    """`recipe(name, key)` gives the one row of each cell, by the cell's value of that setting."""
+
+    def rows_by(name, *keys):
+        model = [f"model.name={tiny_model()}", "frame_size=128", "max_tokens=1", "limit=1", "logger=none"]
+        assert call(f"experiment={name}", *model, "output_dir=sweep").status == 0
+        runs = [vlmx.load_run(path.parent) for path in tmp_path.glob("sweep/*/summary.json")]
+        return {itemgetter(*keys)(run.record.settings): next(run.rows()) for run in runs}
+
+    return rows_by
+
+
+def test_the_refresh_recipe_refreshes_at_each_interval(recipe):
+    shares = {
+        n: row["plan"]["fresh_share_by_frame"] for n, row in recipe("refresh_sweep", "planner.refresh_interval").items()
+    }
+    all_fresh = {n: [frame for frame, share in enumerate(each) if share == 1] for n, each in shares.items()}
+    assert all_fresh == {0: [0], 2: [0, 2, 4, 6], 3: [0, 3, 6], 4: [0, 4], 6: [0, 6]}
+
+
+def test_the_threshold_recipe_bounds_the_age_of_a_block(recipe):
+    rows = recipe("threshold_grid", "planner.statistic", "planner.shifted_threshold", "planner.max_age")
+    assert {key: row["plan"]["longest_stale_run"] for key, row in rows.items()} == {
+        ("max_abs", threshold, age): age or 7 for threshold in (16, 32, 64, 128) for age in (2, 4, None)
+    }
+    assert rows["max_abs", 16, None]["reuse_ratio_mean"] < rows["max_abs", 128, None]["reuse_ratio_mean"]
+
+
+def test_the_baseline_recipe_shows_so_many_frames_and_reuses_nothing(recipe):
+    rows = recipe("dense_baselines", "frame_count")
+    shown = {count: (len(row["frame_times_s"]), row["plan"]) for count, row in rows.items()}
+    assert shown == {count: (count, None) for count in (1, 2, 3, 4, 6, 8)}
+
+
+def test_the_controls_recipe_applies_each_control(recipe):
+    rows = recipe("controls", "control")
+    times = {control: row["frame_times_s"] for control, row in rows.items()}
+    assert (times["blind"], len(times["single_frame"]), times["reversed"]) == ([], 1, times["none"][::-1])
+    assert sorted(times["shuffled"]) == times["none"] != times["shuffled"]
+    planned, scattered = rows["none"]["plan"], rows["random_reuse"]["plan"]
+    assert planned["fresh_share_by_frame"] == scattered["fresh_share_by_frame"]
+    assert planned["fresh_bits"] != scattered["fresh_bits"] and len(rows) == 6
 
 
 def test_sweeping_a_planner_on_a_holdout_needs_an_override_and_uses_are_counted(call, reader, tmp_path):
