@@ -21,7 +21,21 @@ shard:
 cache_mode: null  # dense, identity, default or sparse; null is default for local models and dense for others
 dense_reference: true  # false drops the dense arm of default and sparse
 frame_count: 8
-frame_size: null  # pixels a side; null is the model's own
+fps: null  # sample by rate, in place of frame_count
+min_frames: null
+max_frames: null
+fit: letterbox  # on a black square; native keeps the shape, and crop takes the centre square
+frame_size: null  # pixels a side, for letterbox and crop; null is the model's own
+min_pixels: null  # for native: bounds for a frame, and a budget for the clip; null is the checkpoint's own
+max_pixels: null
+total_pixels: null
+system_prompt: null  # null is the benchmark's own
+prompt_template: null  # with {question} and {options}; null is the benchmark's own
+temperature: null  # null is greedy; draws follow seed and the item
+top_p: null
+top_k: null
+repetition_penalty: null  # null is the checkpoint's own
+presence_penalty: null
 max_tokens: 32
 answer_mode: generation  # or option_logprobs
 control: none  # blind, single_frame, shuffled, reversed, random_reuse or oracle_window

@@ -32,7 +32,7 @@ def one_decoder():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """`tiny_model(family)` gives the folder of a checkpoint: smolvlm, qwen2_5_vl, qwen3_vl or qwen3_5."""
+    """`tiny_model(family)` gives the folder of a checkpoint of that `model_type`."""
     folders = {}
 
     def folder_of(family="qwen3_vl", seed=0):

@@ -10,7 +10,7 @@ import vlmx
 from tests.support.local_runs import QUESTIONS, adapter_of, ask, moving_patch
 from vlmx.backends.local.sequences import visual_tokens
 from vlmx.backends.normalising import Normaliser
-from vlmx.backends.stages.controls import Shown
+from vlmx.backends.stages.controls import Numbering, Shown
 from vlmx.core.records import Visual
 from vlmx.reuse.accounting import source_steps
 from vlmx.video.write import write_video
@@ -23,7 +23,14 @@ def clip(tmp_path):
 
 def shown_at(view):
     times_s = view.frame_times_s
-    return Shown(frame_ids=tuple(map(str, times_s)), true_times_s=times_s, shape=(128, 128), duration_s=view.duration_s)
+    numbering = Numbering(tuple(round(time_s * 10) for time_s in times_s), 10, round(view.duration_s * 10))
+    return Shown(
+        frame_ids=tuple(map(str, times_s)),
+        true_times_s=times_s,
+        shape=(128, 128),
+        duration_s=view.duration_s,
+        numbering=numbering,
+    )
 
 
 def prompt_text(model, view, task="choice"):
@@ -40,11 +47,11 @@ def test_video_input_carries_true_times(tiny_model):
     assert "Frame from 30:30:" in text and "1:00:00" in text
 
 
-def test_qwen25_gets_the_true_gap_and_words_where_a_gap_would_mislead(tiny_model):
+def test_qwen25_gets_the_length_over_the_count_and_words_where_a_gap_would_mislead(tiny_model):
     model = vlmx.LocalModel(tiny_model("qwen2_5_vl"), input="video")
-    even = vlmx.View((0.0, 3.0, 6.0), 7.0)
+    even = vlmx.View((0.0, 3.0, 6.0), 7.5)
     text, local = prompt_text(model, even, "grounding")
-    assert local.layout(shown_at(even))["second_per_grid_ts"].tolist() == [6.0]
+    assert local.layout(shown_at(even))["second_per_grid_ts"].tolist() == [5.0]
     assert "seconds" not in text
     assert "at 50.0, 53.0 seconds" in prompt_text(model, vlmx.View((50.0, 53.0), 60.0), "grounding")[0]
 

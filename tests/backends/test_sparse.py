@@ -75,7 +75,7 @@ def reference(adapter, inputs, fresh):
         if hasattr(inner.visual, "window_size"):
             window = inner.visual.window_size // adapter.format.block_px
             blocks.sort(key=lambda block: (block // side // window, block % side // window))
-        block_of_patch = np.repeat(blocks, inner.visual.spatial_merge_unit)
+        block_of_patch = np.repeat(blocks, inner.visual.spatial_merge_size**2)
     held, features = {}, []
     for step_inputs, mask in zip(inputs, fresh, strict=True):
         is_fresh = torch.from_numpy(mask.ravel()[block_of_patch])[:, None].to(adapter.model.device)
@@ -97,7 +97,7 @@ def reference(adapter, inputs, fresh):
 def test_features(tiny_model, family, input, device):
     size = 96 if (family, input) == ("smolvlm", "video") else FRAME_SIZES[family]
     if family != "smolvlm" and input == "video":
-        size = (size - 2 * (28 if family == "qwen2_5_vl" else 32), size)  # no square
+        size = (size - 2 * (28 if family.startswith("qwen2") else 32), size)  # no square
     adapter, inputs = open_adapter(tiny_model(family), size, input, device)
     tolerance = {"atol": 1e-4 if device == "cpu" else 2e-3, "rtol": 0}
     dense = torch.stack([stock(adapter, step) for step in inputs])

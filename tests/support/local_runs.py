@@ -9,8 +9,8 @@ import torch
 import vlmx
 from vlmx.video.write import write_video
 
-FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
-FRAME_SIZES = {"smolvlm": 128, "qwen2_5_vl": 140, "qwen3_vl": 128, "qwen3_5": 128}
+FAMILIES = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
+FRAME_SIZES = {"smolvlm": 128, "qwen2_vl": 112, "qwen2_5_vl": 140, "qwen3_vl": 128, "qwen3_5": 128}
 QUESTIONS = ["What moves?", "Is the light on, or is it off?", "Why?"]
 ACCELERATORS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 DEVICES = ["cpu"] + [

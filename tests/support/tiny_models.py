@@ -57,7 +57,7 @@ def text_config(tokenizer, **extra):
 
 
 def build_qwen(family):
-    is_old = family == "qwen2_5_vl"
+    is_old = family in ("qwen2_vl", "qwen2_5_vl")
     image, video = (f"<|vision_start|>{pad}<|vision_end|>" for pad in QWEN_TOKENS[2:])
     template = chat_template(image, video, can_think=not is_old)
     tokenizer = byte_tokenizer(QWEN_TOKENS, template)
@@ -65,7 +65,11 @@ def build_qwen(family):
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [6, 5, 5]}
     vision = {"depth": 3, "hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_heads": 2, "patch_size": patch}
     vision |= {"out_hidden_size": WIDTH, "initializer_range": 0.1}
-    if is_old:
+    if family == "qwen2_vl":
+        text = text_config(tokenizer, rope_parameters=rope)
+        vision = {"depth": 3, "embed_dim": WIDTH, "hidden_size": WIDTH, "mlp_ratio": 2, "num_heads": 2}
+        vision |= {"patch_size": patch, "initializer_range": 0.1}
+    elif is_old:
         text = text_config(tokenizer, rope_parameters=rope)
         vision |= {"window_size": 56, "fullatt_block_indexes": [1], "tokens_per_second": 2}
     elif family == "qwen3_vl":
@@ -95,6 +99,7 @@ def build_qwen(family):
         if is_old
         else (tf.Qwen3VLProcessor, tf.Qwen3VLVideoProcessor)
     )
+    processor_class = tf.Qwen2VLProcessor if family == "qwen2_vl" else processor_class
     return config, processor_class(
         tokenizer=tokenizer,
         image_processor=tf.Qwen2VLImageProcessor(

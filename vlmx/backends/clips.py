@@ -46,6 +46,10 @@ class Sample:
     canvas: Canvas
     duration_s: float
     """Of the whole video."""
+    source_fps: float | None
+    """None where the rate varies."""
+    pool_frames: int
+    pool_s: float
     warnings: tuple[str, ...]
     boxes: tuple[Box, ...] | None = None
     """None until these frames have been decoded once, which also proves the index."""
@@ -91,6 +95,9 @@ class ClipReader:
             times_s=tuple(index.times_s[list(chosen.positions)].tolist()),
             canvas=canvas,
             duration_s=index.duration_s,
+            source_fps=index.constant_fps,
+            pool_frames=chosen.pool_frames,
+            pool_s=chosen.pool_s,
             warnings=chosen.warnings,
             index=index,
         )
@@ -104,7 +111,7 @@ class ClipReader:
             raise VideoError(
                 f"{len(sample.positions)} frames of {sample.clip.path} at {sample.canvas.width} x "
                 f"{sample.canvas.height} px take {sample.size_bytes / 1e9:.0f} GB, above the limit of "
-                f"{MAX_SAMPLE_GB} GB. Lower frame_count or frame_size."
+                f"{MAX_SAMPLE_GB} GB. Take fewer frames, or lower frame_size or total_pixels."
             )
         held = {} if held is None else held
         try:
@@ -114,7 +121,8 @@ class ClipReader:
         frames = [held[frame_id] for frame_id in sample.frame_ids]
         done = replace(sample, boxes=tuple(f.box for f in frames), pixels=tuple(f.pixels for f in frames), index=None)
         if sample.boxes is None:
-            names = ("positions", "frame_ids", "times_s", "duration_s", "warnings", "boxes")
+            names: tuple[str, ...] = ("positions", "frame_ids", "times_s", "boxes", "warnings")
+            names += ("duration_s", "source_fps", "pool_frames", "pool_s")
             saved = {name: getattr(done, name) for name in names} | {"canvas": astuple(done.canvas)}
             self._store.put_json("samples", _sample_key(done.clip, done.sampler, done.video_key, done.is_exact), saved)
         return done

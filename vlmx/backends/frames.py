@@ -16,8 +16,9 @@ from vlmx.backends.stages.model import Reply, Request, Setup
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import BackendInfo, BenchmarkInfo, Planner
 from vlmx.core.records import Prompt, Timing, View, Visual
-from vlmx.core.settings import Settings
+from vlmx.core.settings import DECODING, Settings
 from vlmx.store.disk import Store
+from vlmx.video.native import NativeRule
 from vlmx.video.sampler import Sampler
 
 DEFAULT_FRAME_SIZE = 512
@@ -39,10 +40,12 @@ class FrameBackend(PipelineBackend):
             settings=replace(settings, cache_mode="dense"),
             store=store,
             reader=ClipReader(store, settings.decode_timeout_s),
-            sampler=Sampler(settings.frame_count, benchmark.sampling, size),
+            sampler=Sampler.for_run(settings, benchmark.sampling, size, NativeRule(block_px=1)),
             generator=_Replies(self),
         )
-        return BackendInfo(applies_control=True)
+        own = settings.changed(*DECODING)
+        notes = [f"{type(self).__name__} chooses its own tokens, so vlmx cannot apply {', '.join(own)}."] if own else []
+        return BackendInfo(applies_control=True, notes=tuple(notes))
 
 
 def refuse_reuse(settings: Settings, planner: Planner | None, reason: str) -> None:

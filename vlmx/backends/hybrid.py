@@ -113,7 +113,7 @@ class Hybrid(Backend):
 
     def _notes(self, settings: Settings, benchmark: BenchmarkInfo) -> tuple[str, ...]:
         shown_s = 2 * self._retriever.margin_s * self._retriever.top_k
-        if benchmark.task == "choice" or shown_s / settings.frame_count <= _COARSE_S:
+        if benchmark.task == "choice" or settings.fps is not None or shown_s / settings.frame_count <= _COARSE_S:
             return ()
         return (
             f"frame_count={settings.frame_count} over windows of up to {shown_s:g} s in all is one frame every "

@@ -1,18 +1,24 @@
 """The protocol of a run, as every backend receives it."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
 from vlmx.core.checks import require_choice, require_range
 from vlmx.core.declared import Carried, Operational, Probing, Tuned
+from vlmx.core.errors import UsageError
 
 CacheMode = Literal["dense", "identity", "default", "sparse"]
 AnswerMode = Literal["generation", "option_logprobs"]
 Control = Literal["none", "blind", "single_frame", "shuffled", "reversed", "random_reuse", "oracle_window"]
 
+FrameFit = Literal["letterbox", "native", "crop"]
+
 MAX_FRAME_COUNT = 8192
 MAX_FRAME_SIZE = 4096
+PIXEL_BOUNDS = ("min_pixels", "max_pixels", "total_pixels")
+DECODING = ("temperature", "top_p", "top_k", "repetition_penalty", "presence_penalty")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +28,24 @@ class Settings:
     frame_count: Tuned[int] = 8
     frame_size: int | None = None
     """None takes the model's own size."""
+    fit: FrameFit = "letterbox"
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    total_pixels: int | None = None
+    """Over all of a clip's frames. None, for any of the three, takes the checkpoint's own."""
+    fps: float | None = None
+    """Samples by rate, in place of `frame_count`."""
+    min_frames: int | None = None
+    max_frames: int | None = None
+    system_prompt: str | None = None
+    prompt_template: str | None = None
+    temperature: float | None = None
+    """None and 0 are greedy."""
+    top_p: float | None = None
+    top_k: int | None = None
+    repetition_penalty: float | None = None
+    """None takes the checkpoint's own."""
+    presence_penalty: float | None = None
     max_tokens: int = 32
     answer_mode: AnswerMode = "generation"
     cache_mode: Tuned[CacheMode | None] = None
@@ -50,3 +74,55 @@ class Settings:
             require_range("frame_size", self.frame_size, 16, MAX_FRAME_SIZE)
         if self.cache_mode is not None:
             require_choice("cache_mode", self.cache_mode, get_args(CacheMode))
+        self._check_frames()
+        self._check_decoding()
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of the settings that are not at their defaults, as `name=value`."""
+        return [f"{name}={getattr(self, name)}" for name in names if getattr(self, name) != getattr(Settings, name)]
+
+    def _check_frames(self) -> None:
+        require_choice("fit", self.fit, get_args(FrameFit))
+        self._require_ranges(fps=(0.001, 1000), min_frames=(1, MAX_FRAME_COUNT), max_frames=(1, MAX_FRAME_COUNT))
+        self._require_ranges(min_pixels=(1, MAX_FRAME_SIZE**2), max_pixels=(1, math.inf), total_pixels=(1, math.inf))
+        if self.fps is not None and (given := self.changed("frame_count")):
+            raise UsageError(
+                f"{given[0]} and fps={self.fps:g} each choose the frames. Leave out frame_count, and bound the rate "
+                "with min_frames and max_frames; or set fps=null min_frames=null max_frames=null."
+            )
+        if self.fps is None and (given := self.changed("min_frames", "max_frames")):
+            raise UsageError(
+                f"{given[0]} bounds sampling by rate. Give fps too, or set it to null and use frame_count."
+            )
+        if self.fit == "native" and (given := self.changed("frame_size")):
+            raise UsageError(
+                f"{given[0]} makes a square, and fit=native keeps the video's shape. Set frame_size=null and bound "
+                "the size with max_pixels, or use fit=letterbox or fit=crop."
+            )
+        if self.fit != "native" and (given := self.changed(*PIXEL_BOUNDS)):
+            raise UsageError(
+                f"{given[0]} is for fit=native, and fit={self.fit} takes its size from frame_size. "
+                "Use fit=native, or set the bound to null."
+            )
+        for pair in (("min_frames", "max_frames"), ("min_pixels", "max_pixels"), ("min_pixels", "total_pixels")):
+            if len(given := self.changed(*pair)) == 2 and getattr(self, pair[0]) > getattr(self, pair[1]):
+                raise UsageError(f"{given[0]} is above {given[1]}. Lower the first or raise the second.")
+
+    def _check_decoding(self) -> None:
+        self._require_ranges(temperature=(0, 100), top_p=(1e-6, 1), top_k=(1, math.inf))
+        self._require_ranges(repetition_penalty=(0.01, 100), presence_penalty=(-2, 2))
+        if self.temperature is None and (given := self.changed("top_p", "top_k")):
+            raise UsageError(
+                f"{given[0]} shapes sampling, and decoding is greedy. Give a temperature, or set it to null."
+            )
+        if self.answer_mode == "option_logprobs" and (given := self.changed(*DECODING)):
+            nulls = " ".join(f"{setting.partition('=')[0]}=null" for setting in given)
+            raise UsageError(
+                f"answer_mode=option_logprobs generates nothing, so {given[0]} cannot apply. "
+                f"Set {nulls}, or use answer_mode=generation."
+            )
+
+    def _require_ranges(self, **ranges: tuple[float, float]) -> None:
+        for name, (low, high) in ranges.items():
+            if (value := getattr(self, name)) is not None:
+                require_range(name, value, low, high)

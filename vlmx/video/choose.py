@@ -24,25 +24,49 @@ class ChosenFrames:
 
     positions: tuple[int, ...]
     warnings: tuple[str, ...]
+    pool_frames: int
+    pool_s: float
+    """How many frames they were chosen from, and how long those last."""
 
 
 def choose(index: VideoIndex, clip: Clip, count: int, sampling: Sampling = "uniform") -> ChosenFrames:
     """At most `count` different frames of the clip. A clip with `focus_s` is always sampled uniformly."""
     require_range("frame_count", count, 1, MAX_FRAME_COUNT)
     require_choice("sampling", sampling, ("uniform", "segment_centres"))
-    start_s, end_s = _window(index, clip)
+    (start_s, end_s), candidates = _window(index, clip), _candidates(index, clip)
     if sampling == "segment_centres" and not clip.focus_s:
         chosen = _segment_centres(index, start_s, end_s, count)
     else:
-        candidates = _candidates(index, clip)
         chosen = candidates[np.linspace(0, len(candidates) - 1, count).astype(int)]
+    return _chosen(index, clip, candidates, chosen, count)
+
+
+def choose_by_rate(index: VideoIndex, clip: Clip, fps: float, least: int | None, most: int | None) -> ChosenFrames:
+    """As many as the clip's length gives at this rate, within the bounds, evenly from its first frame to its last."""
+    candidates = _candidates(index, clip)
+    at_rate = int(_length_s(index, candidates) * fps + _SAME_TIME_S)
+    count = min(max(at_rate, least or 1), most or MAX_FRAME_COUNT)
+    return _chosen(
+        index, clip, candidates, candidates[np.linspace(0, len(candidates) - 1, count).round().astype(int)], count
+    )
+
+
+def _length_s(index: VideoIndex, candidates: NDArray[np.intp]) -> float:
+    if index.constant_fps is not None:
+        return len(candidates) / index.constant_fps
+    return float(np.diff(index.times_s, append=index.duration_s)[candidates].sum())
+
+
+def _chosen(
+    index: VideoIndex, clip: Clip, candidates: NDArray[np.intp], chosen: NDArray[np.intp], count: int
+) -> ChosenFrames:
     positions = tuple(np.unique(chosen).tolist())
     warnings = list(index.warnings)
     if clip.end_s is not None and clip.end_s > index.duration_s + _OVERRUN_S:
         warnings.append(f"The window ends at {clip.end_s:g} s, after the video does ({index.duration_s:.2f} s).")
     if len(positions) < count:
         warnings.append(f"Fewer frames than asked: the clip gives {len(positions)} of {count}.")
-    return ChosenFrames(positions, tuple(warnings))
+    return ChosenFrames(positions, tuple(warnings), len(candidates), _length_s(index, candidates))
 
 
 def positions_at_rate(index: VideoIndex, clip: Clip, fps: float) -> tuple[int, ...]:

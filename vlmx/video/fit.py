@@ -11,8 +11,9 @@ from vlmx.core.records import Frame
 from vlmx.core.settings import MAX_FRAME_SIZE
 from vlmx.video.index import MAX_PICTURE_PIXELS
 
-Fit = Literal["letterbox", "inside", "cover", "stretch"]
-"""Centred on a black square; longest side at most the size; shortest side equal to it; or pulled to a square."""
+Fit = Literal["letterbox", "inside", "cover", "stretch", "crop"]
+"""Centred on a black square; longest side at most the size; shortest side equal to it; pulled to a square; or
+the centre square."""
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,14 @@ class Canvas:
     width: int
     height: int
     stretch: bool = False
+    crop: bool = False
 
     @classmethod
     def for_video(cls, width: int, height: int, size: int, fit: Fit) -> "Canvas":
         require_choice("fit", fit, get_args(Fit))
         require_range("frame_size", size, 1, MAX_FRAME_SIZE)
-        if fit in ("letterbox", "stretch"):
-            return cls(size, size, fit == "stretch")
+        if fit in ("letterbox", "stretch", "crop"):
+            return cls(size, size, fit == "stretch", fit == "crop")
         scale = min(1.0, size / max(width, height)) if fit == "inside" else size / min(width, height)
         longest = MAX_PICTURE_PIXELS // size  # covering with a sliver must not fill the memory
         return cls(min(_scaled(width, scale), longest), min(_scaled(height, scale), longest))
@@ -37,7 +39,15 @@ class Canvas:
         """Fit an upright RGB picture. `shown_size` is its width and height once its pixels are square."""
         from PIL import Image
 
-        width, height = self._room_for(*(shown_size or (picture.shape[1], picture.shape[0])))
+        shown_size = shown_size or (picture.shape[1], picture.shape[0])
+        if self.crop:  # as torchvision's Resize and CenterCrop, which published loaders use
+            width, height = (self.width * side // min(shown_size) for side in shown_size)
+            picture = np.asarray(Image.fromarray(picture).resize((width, height), Image.Resampling.BICUBIC))
+            top, left = (round((side - self.width) / 2) for side in (height, width))
+            return Frame(
+                picture[top : top + self.height, left : left + self.width].copy(), (0, 0, self.height, self.width)
+            )
+        width, height = self._room_for(*shown_size)
         if picture.shape[:2] != (height, width):
             picture = np.asarray(Image.fromarray(picture).resize((width, height), Image.Resampling.BICUBIC))
         top, left = (self.height - height) // 2, (self.width - width) // 2

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-_RULES = 1  # raise it with any change to how frames are indexed, chosen, converted or fitted
+_RULES = 2  # raise it with any change to how frames are indexed, chosen, converted or fitted
 
 
 @cache

@@ -1,5 +1,6 @@
 """The local backend: settles a run's settings, and hands the pipeline its encoder and generator."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Literal, get_args
 
@@ -17,7 +18,7 @@ from vlmx.backends.device import (
 )
 from vlmx.backends.local.device_check import compare_with_cpu
 from vlmx.backends.local.encoder import LocalEncoder
-from vlmx.backends.local.families.known import family_of, frame_size_for
+from vlmx.backends.local.families.known import Family, family_of, frame_size_for, native_rule
 from vlmx.backends.local.generator import LocalGenerator
 from vlmx.backends.local.model import InputFormat, Placement
 from vlmx.backends.local.stock import StockGenerator
@@ -30,9 +31,11 @@ from vlmx.core.protocols import BackendInfo, BenchmarkInfo, Planner
 from vlmx.core.settings import Settings
 from vlmx.reuse.planner import BlockPlanner
 from vlmx.store.disk import Store
+from vlmx.video.native import NativeRule
 from vlmx.video.sampler import Sampler
 
 Input = Literal["images", "video"]
+_RESIZES = {"letterbox": "bicubic letterbox on black", "crop": "bicubic centre crop", "native": "bicubic, whole blocks"}
 _ROOM_TO_THINK = 256
 _AUTOMATIC_BATCH_SIZE = 128
 _CLIPS_FOR_A_GPU = 16
@@ -40,7 +43,7 @@ _VISUAL_TOKENS_A_BATCH = 2**15
 
 
 class LocalModel(PipelineBackend):
-    """Qwen2.5-VL, Qwen3-VL, Qwen3.5 or SmolVLM2 in this process. Weights load only if the store lacks an answer."""
+    """A Qwen or SmolVLM2 model in this process. Weights load only if the store lacks an answer."""
 
     def __init__(
         self,
@@ -90,31 +93,37 @@ class LocalModel(PipelineBackend):
         # One clip keeps a CPU or a Mac busy, and more would only delay their rows.
         clips = asked or (_CLIPS_FOR_A_GPU if device_kind(device) == "cuda" else 1)
         pixels = _VISUAL_TOKENS_A_BATCH * format.block_px**2 * format.frames_per_step
+        own_rule = NativeRule(block_px=family.block_px)
+        if settings.fit == "native":
+            own_rule = native_rule(family, checkpoint, as_video=format.as_video)
+        sampler = Sampler.for_run(settings, benchmark.sampling, frame_size, own_rule)
         self.close()
         self._pipeline_setup = Setup(
             settings=settings,
             store=store,
             reader=ClipReader(store, settings.decode_timeout_s),
-            sampler=Sampler(settings.frame_count, benchmark.sampling, frame_size),
+            sampler=sampler,
             encoder=LocalEncoder(placement),
             generator=LocalGenerator(placement, batch_size),
             reference=StockGenerator(placement),
             planner=planner or BlockPlanner(),
             batching=Batching(clips=clips, questions=batch_size, pixels=pixels),
             device=device,
+            context_tokens=family.context_tokens,
         )
+        sizing = asdict(sampler.native) if sampler.native else {"frame_size": frame_size}
         identity = {
             "model_type": family.model_type,
             "model_revision": checkpoint.revision,
             "device": device_kind(device),
             "dtype": dtype,
-            "preprocessing": {"resize": "bicubic letterbox on black", "frame_size": frame_size, **asdict(format)},
+            "preprocessing": {"resize": _RESIZES[settings.fit], **sizing, **asdict(format)},
         }
         return BackendInfo(
             cache_mode=mode,
             identity=identity,
             environment={"model": checkpoint.source, "device_name": device_name(device), "batch_size": batch_size},
-            notes=self._notes(settings, planner),
+            notes=(*self._notes(settings, planner), *_size_notes(family, sampler, settings)),
             applies_control=True,
         )
 
@@ -143,6 +152,19 @@ class LocalModel(PipelineBackend):
         if self._thinking and settings.max_tokens < _ROOM_TO_THINK:
             notes.append(f"Thoughts count towards max_tokens={settings.max_tokens}, so most replies will be cut short.")
         return tuple(notes)
+
+
+def _size_notes(family: Family, sampler: Sampler, settings: Settings) -> Iterator[str]:
+    if (trained := family.trained_frame_size) is None or settings.control == "blind":
+        return
+    size = sampler.size
+    if sampler.native is not None:
+        yield "This model's own rule for fit=native stretches each frame to a square."
+        size = replace(sampler.native, total_pixels=None).size(trained, trained, 1)[0]
+        if settings.total_pixels is not None:
+            yield f"Past {settings.total_pixels // size**2} frames, total_pixels takes the tower off its {trained} px."
+    if size != family.default_frame_size:
+        yield f"The tower was trained at {trained} px and runs at {size}, which can cost much of its accuracy."
 
 
 def _can_think(checkpoint: Checkpoint) -> bool:

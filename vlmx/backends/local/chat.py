@@ -124,7 +124,7 @@ def check_length(adapter: Adapter, prompt_length: int, request: Request) -> None
     if prompt_length + request.max_tokens > limit:
         raise ItemError(
             f"The prompt's {prompt_length} tokens and {request.max_tokens} of reply pass the model's context of "
-            f"{limit}. Lower frame_count, frame_size or max_tokens."
+            f"{limit}. Take fewer or smaller frames, or lower max_tokens."
         )
 
 

@@ -9,7 +9,7 @@ from vlmx.backends.local.encoder import LocalEncoder
 from vlmx.backends.local.generator import LocalGenerator
 from vlmx.backends.local.model import Placement
 from vlmx.backends.local.stock import StockGenerator
-from vlmx.backends.stages.controls import Shown
+from vlmx.backends.stages.controls import Numbering, Shown
 from vlmx.backends.stages.model import Generator, Request, Step
 from vlmx.core.errors import ItemError
 from vlmx.core.records import Prompt, Visual
@@ -25,7 +25,14 @@ def compare_with_cpu(placement: Placement) -> str:
     size = _BLOCKS_A_SIDE * format.block_px
     colours = np.random.default_rng(0).integers(0, 256, (2, 2, 2, 3), dtype=np.uint8)
     frames = tuple(colours.repeat(size // 2, axis=1).repeat(size // 2, axis=2))
-    shown = Shown(frame_ids=("0", "1"), true_times_s=(0.0, 1.0), shape=(size, size), duration_s=2.0, pixels=frames)
+    shown = Shown(
+        frame_ids=("0", "1"),
+        true_times_s=(0.0, 1.0),
+        shape=(size, size),
+        duration_s=2.0,
+        pixels=frames,
+        numbering=Numbering((0, 1), 1.0, 2),
+    )
     # A model chosen to fill a GPU in half precision may not fit in memory in full.
     reference_dtype = "float32" if device == "cpu" or dtype == "float32" else "bfloat16"
     expected = _logits(StockGenerator(replace(placement, device="cpu", dtype=reference_dtype)), shown, shown)

@@ -9,7 +9,7 @@ import transformers
 from vlmx.backends.checkpoint import Checkpoint
 from vlmx.backends.device import release_memory
 from vlmx.backends.local.families.adapter import Adapter
-from vlmx.backends.local.families.qwen import Qwen3Adapter, Qwen25Adapter, Qwen35Adapter
+from vlmx.backends.local.families.qwen import Qwen2Adapter, Qwen3Adapter, Qwen25Adapter, Qwen35Adapter
 from vlmx.backends.local.families.smolvlm import SmolVLMAdapter
 from vlmx.backends.local.model import InputFormat, Placement
 from vlmx.core.errors import UsageError
@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 _ADAPTERS: dict[str, type[Adapter]] = {
     "smolvlm": SmolVLMAdapter,
+    "qwen2_vl": Qwen2Adapter,
     "qwen2_5_vl": Qwen25Adapter,
     "qwen3_vl": Qwen3Adapter,
     "qwen3_5": Qwen35Adapter,

@@ -31,14 +31,15 @@ from vlmx.core.declared import Operational
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import Backend, BackendInfo, BenchmarkInfo, Planner
 from vlmx.core.records import Clip, Outcome, Prediction, Prompt, Query, View
-from vlmx.core.settings import Settings
+from vlmx.core.settings import DECODING, Settings
 from vlmx.store.disk import Store
 
 _CONTROLS = {"grounding": ("none", "oracle_window"), "choice": ("none", "single_frame")}
 _UNUSED_SETTINGS = {
-    "frame_count": "samples at a rate: set model.fps",
-    "frame_size": "takes its encoder's own size",
-    "max_tokens": "generates no text",
+    **dict.fromkeys(("frame_count", "fps"), "samples at a rate of its own: set model.fps"),
+    **dict.fromkeys(("frame_size", "fit"), "takes its encoder's own size"),
+    **dict.fromkeys(("system_prompt", "prompt_template"), "reads only the question and its options"),
+    **dict.fromkeys(("max_tokens", *DECODING), "generates no text"),
 }
 _AUTOMATIC_BATCH_SIZE = {"cuda": 128, "mps": 16, "cpu": 16}
 _ONLY_FOR_MOMENTS = ("peak_share", "top_k", "suppression_s", "margin_s")

@@ -11,6 +11,22 @@ from vlmx.core.records import Box, Clip, View
 from vlmx.core.settings import Settings
 from vlmx.store.disk import content_key
 
+_TICKS_PER_S = 1_000_000
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """The frames' times as transformers and vLLM take them: numbers at a rate, among the clip's `total` frames.
+
+    A model that is told a rate in place of times gets `fps * len(numbers) / total`: the frames over the clip's length.
+    """
+
+    numbers: tuple[int, ...] = ()
+    fps: float = 1.0
+    total: int = 0
+    is_the_videos_own: bool = True
+    """False where its rate varies, and microseconds stand in for frame numbers."""
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Shown:
@@ -22,6 +38,9 @@ class Shown:
     shape: tuple[int, int] = (0, 0)
     """Height and width."""
     duration_s: float
+    clip: Clip | None = None
+    numbering: Numbering = Numbering()
+    """In ascending order, like `view`."""
     warnings: tuple[str, ...] = ()
     pixels: tuple[NDArray[np.uint8], ...] | None = field(default=(), repr=False)
     """[height, width, 3] each. None where the store made them needless, or `packed` took their place."""
@@ -50,9 +69,18 @@ def show(sample: Sample, settings: Settings) -> Shown:
         boxes=() if sample.boxes is None else tuple(sample.boxes[i] for i in order),
         shape=(sample.canvas.height, sample.canvas.width),
         duration_s=sample.duration_s,
+        clip=sample.clip,
+        numbering=_numbering(sample, sorted(order)),
         warnings=sample.warnings,
         pixels=None if sample.pixels is None else tuple(sample.pixels[i] for i in order),
     )
+
+
+def _numbering(sample: Sample, chosen: list[int]) -> Numbering:
+    if sample.source_fps is not None:
+        return Numbering(tuple(sample.positions[i] for i in chosen), sample.source_fps, sample.pool_frames)
+    ticks = tuple(round(sample.times_s[i] * _TICKS_PER_S) for i in chosen)
+    return Numbering(ticks, _TICKS_PER_S, max(round(sample.pool_s * _TICKS_PER_S), len(ticks)), False)
 
 
 def _order(clip: Clip, count: int, settings: Settings) -> list[int]:

@@ -14,7 +14,7 @@ from vlmx.backends.stages.controls import Shown, show
 from vlmx.backends.stages.model import Batching, Setup
 from vlmx.backends.stages.records import Decoded
 from vlmx.core.concurrency import Ahead
-from vlmx.core.errors import VideoError
+from vlmx.core.errors import ItemError, VideoError
 from vlmx.core.records import Frame
 from vlmx.core.tasks import Chunk, Result, Task
 from vlmx.store.disk import content_key
@@ -83,13 +83,25 @@ def _locate(shared: Setup, setup_of: Callable[[Task], Setup], tasks: Sequence[Ta
                 sample, shown = None, Shown(duration_s=shared.reader.index(task.clip).duration_s)
             else:
                 sample = shared.reader.locate(task.clip, setup.sampler)
-                shown = show(sample, setup.settings)
+                _require_room(setup, shown := show(sample, setup.settings))
         except Exception as error:
             found.failures.append((task, error))
             continue
         keys = _feature_keys(setup, shown)
         found.decoded.append(Decoded(task=task, setup=setup, sample=sample, shown=shown, held=held, feature_keys=keys))
     return found
+
+
+def _require_room(setup: Setup, shown: Shown) -> None:
+    if (encoder := setup.encoder) is None or setup.context_tokens is None:
+        return
+    rows, columns = shown.grid(encoder.block_px)
+    if (tokens := len(shown.steps(encoder.frames_per_step)) * rows * columns) >= setup.context_tokens:
+        raise ItemError(
+            f"{len(shown.frame_ids)} frames of {shown.shape[1]} x {shown.shape[0]} px make {tokens} tokens, "
+            f"which fill the model's context of {setup.context_tokens}. Take fewer frames, lower frame_size, or use "
+            "fit=native with total_pixels."
+        )
 
 
 def _read(shared: Setup, located: _Clips) -> _Clips:

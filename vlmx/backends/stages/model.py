@@ -50,6 +50,19 @@ class Encoder(Protocol):
     def restore(self, saved: bytes) -> Any: ...
 
 
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    """The settings of the same names. The default is greedy, with the checkpoint's own repetition penalty."""
+
+    temperature: float = 0.0
+    top_p: float | None = None
+    top_k: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    seed: int | None = None
+    """For this item's draws, below 2**31. None where nothing is drawn."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Request:
     key: str
@@ -60,6 +73,7 @@ class Request:
     max_tokens: int
     labels: tuple[str, ...] = ()
     """When given, the reply is the likeliest of these rather than generated text."""
+    decoding: Decoding = Decoding()
     wants_logits: bool = False
 
 
@@ -119,6 +133,8 @@ class Setup:
     planner: Planner = field(default_factory=BlockPlanner)
     batching: Batching = Batching()
     device: str = "cpu"
+    context_tokens: int | None = None
+    """With an encoder: the longest prompt and reply, so that frames which cannot fit are never decoded."""
     reads_pixels: bool = True
     pack: Callable[[Clip, Shown], Any] | None = None
     """Turns frames into what the generator sends, in the decoders' pool, so that the pixels need not be held."""

@@ -4,19 +4,20 @@ import hashlib
 import string
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict
+from dataclasses import asdict, astuple, replace
 
 import numpy as np
 
 from vlmx.backends.stages.decode import has_features
-from vlmx.backends.stages.model import Reply, Request, Setup
+from vlmx.backends.stages.model import Decoding, Reply, Request, Setup
 from vlmx.backends.stages.records import Asked, Plan, Question, Sight
 from vlmx.core.errors import ItemError
 from vlmx.core.records import Item, Prompt, Timing
+from vlmx.core.settings import Settings
 from vlmx.core.tasks import Result, item_failure
 from vlmx.store.disk import Store, content_key
 
-_ANSWERS_VERSION = 2  # raise it when a change of ours alters replies
+_ANSWERS_VERSION = 3  # raise it when a change of ours alters replies
 
 
 def claimed(shared: Setup, plans: Sequence[Plan]) -> AbstractContextManager[None]:
@@ -70,7 +71,8 @@ def _sights(plan: Plan, turn: int, cell_number: int) -> list[tuple[Sight, Timing
         arms.append(("frames", plan.fresh, setup.reference, None))
     elif mode != "dense" and setup.settings.dense_reference:
         arms.append((dense_source, np.ones_like(plan.fresh), setup.generator, heats[1]))
-    seen = (_ANSWERS_VERSION, clip.shown.frame_ids, clip.feature_keys[:1], asdict(clip.shown.view))
+    told = (astuple(clip.shown.view), astuple(clip.shown.numbering))
+    seen = (_ANSWERS_VERSION, clip.shown.frame_ids, clip.feature_keys[:1], told)
     sights = []
     for source, fresh, generator, heat in arms:
         blocks = hashlib.sha256(np.packbits(fresh).tobytes()).hexdigest()
@@ -95,8 +97,10 @@ def _request(sight: Sight, setup: Setup, item: Item, words: Prompt) -> Request:
             raise ItemError("answer_mode=option_logprobs reads one letter, so it takes 26 options at most.")
         labels = tuple(string.ascii_uppercase[: len(item.options)])
     max_tokens, wants_logits = 1 if labels else settings.max_tokens, settings.cache_mode == "identity"
+    decoding = _decoding(settings, item)
     return Request(
-        key=content_key(sight.key, asdict(words), max_tokens, labels, wants_logits),
+        key=content_key(sight.key, asdict(words), max_tokens, labels, asdict(decoding), wants_logits),
+        decoding=decoding,
         visual_key=sight.key,
         shown=sight.clip.shown,
         prompt=words,
@@ -104,6 +108,17 @@ def _request(sight: Sight, setup: Setup, item: Item, words: Prompt) -> Request:
         labels=labels,
         wants_logits=wants_logits,
     )
+
+
+def _decoding(settings: Settings, item: Item) -> Decoding:
+    """Draws follow the seed and the item alone, so its arms share them, in whichever batch or shard."""
+    decoding = Decoding(
+        repetition_penalty=settings.repetition_penalty, presence_penalty=settings.presence_penalty or 0.0
+    )
+    if not settings.temperature:
+        return decoding
+    seed = int(content_key(settings.seed, item.item_id), 16) % 2**31
+    return replace(decoding, temperature=settings.temperature, top_p=settings.top_p, top_k=settings.top_k, seed=seed)
 
 
 def _stored(store: Store, request: Request, sight: Sight) -> Reply | None:

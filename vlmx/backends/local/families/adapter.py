@@ -17,8 +17,6 @@ from vlmx.backends.stages.controls import Shown, frame_label
 from vlmx.core.errors import ItemError, UsageError
 from vlmx.core.records import Prompt, View
 
-_TICKS_PER_S = 1000
-
 
 class Adapter(ABC):
     """Joins a loaded model and its processor to one input format."""
@@ -37,6 +35,8 @@ class Adapter(ABC):
         pictures = processor.video_processor if format.as_video else processor.image_processor
         self.normaliser = Normaliser.like(pictures, self.device, model.dtype)
         self.tower = lru_cache(maxsize=8)(self.new_tower)
+        # Qwen2.5-VL ships a penalty, and `generate` applies it to greedy decoding too.
+        self.repetition_penalty = float(model.generation_config.repetition_penalty or 1.0)
         # A config may list only the end of a document, while the tokenizer knows the end of a turn.
         configured = model.generation_config.eos_token_id
         stop_ids = {*(configured if isinstance(configured, list) else [configured]), processor.tokenizer.eos_token_id}
@@ -106,25 +106,22 @@ class Adapter(ABC):
         (text,), _ = processor.get_text_with_replacements([text], **replacements)
         return text
 
-    def stock_inputs(self, text: str, shown: Shown) -> Any:
+    def stock_inputs(self, text: str, shown: Shown, metadata: Any) -> Any:
         """The processor's own output for the prompt and the pixels."""
         media: dict[str, Any] = {}
         if shown.pixels and self.format.as_video:
-            frames = [shown.pixels[frame] for step in shown.steps(self.format.frames_per_step) for frame in step]
-            media = {"videos": [np.array(frames)], "video_metadata": [self.video_metadata(shown.view)]}
+            media = {"videos": [np.array(shown.pixels)], "video_metadata": [metadata]}
         elif shown.pixels:
             media = {"images": [list(shown.pixels)]}
         options = self.pixel_options(shown) if media else {}
         return self.processor_for(shown)(text=[text], return_tensors="pt", **media, **options).to(self.device)
 
-    def video_metadata(self, view: View) -> Any:
-        """True times, told as frame numbers at 1,000 a second."""
-        ticks = [round(time_s * _TICKS_PER_S) for time_s in view.frame_times_s]
-        gap = (ticks[-1] - ticks[0]) / (len(ticks) - 1) if len(ticks) > 1 else _TICKS_PER_S
-        ticks += ticks[-1:] * (-len(ticks) % self.format.frames_per_step)
-        # The processor takes the sampling rate to be fps * frames given / total, so the total sets the mean gap.
-        total = max(1, round(gap * len(ticks)))
-        return VideoMetadata(total_num_frames=total, fps=_TICKS_PER_S, duration=view.duration_s, frames_indices=ticks)
+    def video_metadata(self, shown: Shown) -> Any:
+        told = shown.numbering
+        numbers = list(told.numbers)
+        return VideoMetadata(
+            total_num_frames=told.total, fps=told.fps, duration=shown.duration_s, frames_indices=numbers
+        )
 
     def _visual_parts(self, view: View) -> list[dict[str, str]]:
         if self.format.as_video and view.frame_times_s:

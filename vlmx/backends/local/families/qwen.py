@@ -1,4 +1,4 @@
-"""Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
+"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from vlmx.backends.local.families.adapter import Adapter
-from vlmx.backends.local.families.qwen_towers import Qwen3Tower, Qwen25Tower
+from vlmx.backends.local.families.qwen_towers import Qwen2Tower, Qwen3Tower, Qwen25Tower
 from vlmx.backends.local.sparse import Tower
 from vlmx.backends.stages.controls import Shown
 from vlmx.core.records import View
@@ -23,7 +23,7 @@ class _QwenAdapter(Adapter):
     def layout(self, shown: Shown) -> dict[str, Any]:
         steps, grid = len(shown.steps(self.format.frames_per_step)), shown.grid(self.format.block_px)
         if self.format.as_video:
-            return {"video_grid_thw": self._patches(grid, steps), "video_metadata": [self.video_metadata(shown.view)]}
+            return {"video_grid_thw": self._patches(grid, steps), "video_metadata": [self.video_metadata(shown)]}
         return {"image_grid_thw": self._patches(grid).repeat(steps, 1)}
 
     def positions(self, token_ids: torch.Tensor, shown: Shown) -> torch.Tensor:
@@ -93,7 +93,7 @@ class Qwen25Adapter(_QwenAdapter):
     def layout(self, shown: Shown) -> dict[str, Any]:
         if not self.format.as_video:
             return super().layout(shown)
-        step_s = self.format.frames_per_step / self.video_metadata(shown.view).sampled_fps
+        step_s = self.format.frames_per_step / self.video_metadata(shown).sampled_fps
         return super().layout(shown) | {"second_per_grid_ts": torch.tensor([step_s])}
 
     def video_preamble(self, view: View) -> str:
@@ -102,4 +102,18 @@ class Qwen25Adapter(_QwenAdapter):
         implied = np.linspace(0, times[-1] - times[0], len(times))
         if not self.format.tell_times or np.abs(times - implied).max() < 0.5:
             return ""
-        return f"The frames of this video are at {', '.join(f'{time_s:.1f}' for time_s in times)} seconds.\n"
+        return _times_in_words(view)
+
+
+class Qwen2Adapter(_QwenAdapter):
+    """Qwen2-VL, whose video has no times at all: positions advance by one for each pair of frames."""
+
+    def new_tower(self, grid: tuple[int, ...]) -> Tower:
+        return Qwen2Tower(self.model.model.visual, self._patches(grid))
+
+    def video_preamble(self, view: View) -> str:
+        return _times_in_words(view) if self.format.tell_times else ""
+
+
+def _times_in_words(view: View) -> str:
+    return f"The frames of this video are at {', '.join(f'{time_s:.1f}' for time_s in view.frame_times_s)} seconds.\n"

@@ -45,6 +45,13 @@ class _QwenTower(Tower):
         return self._visual.merger(hidden.flatten(0, 1))
 
 
+class Qwen2Tower(_QwenTower):
+    """Every layer attends to the whole frame."""
+
+    def __init__(self, visual: Any, grid: torch.Tensor) -> None:
+        super().__init__(visual, grid, torch.arange(int(grid.prod()) // visual.spatial_merge_size**2))
+
+
 class Qwen25Tower(_QwenTower):
     """Most layers attend within windows, so blocks are worked on window by window."""
 
@@ -61,11 +68,11 @@ class Qwen25Tower(_QwenTower):
         return super().window_edges(depth) if depth in self._visual.fullatt_block_indexes else self._window_edges
 
 
-class Qwen3Tower(_QwenTower):
+class Qwen3Tower(Qwen2Tower):
     """Adds learned positions, and for Qwen3-VL the deepstack levels."""
 
     def __init__(self, visual: Any, grid: torch.Tensor) -> None:
-        super().__init__(visual, grid, torch.arange(int(grid.prod()) // visual.spatial_merge_unit))
+        super().__init__(visual, grid)
         corners, weights = vision_utils.get_vision_interpolation_indices_and_weights(
             grid.to(visual.device),
             num_grid_per_side=visual.num_grid_per_side,

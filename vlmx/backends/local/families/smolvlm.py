@@ -30,7 +30,7 @@ class SmolVLMAdapter(Adapter):
         return super().pixel_options(shown) | ({} if self.format.as_video else unsplit)
 
     def layout(self, shown: Shown) -> dict[str, Any]:
-        return {"rows": [[0]], "cols": [[0]], "video_metadata": [self.video_metadata(shown.view)]}
+        return {"rows": [[0]], "cols": [[0]], "video_metadata": [self.video_metadata(shown)]}
 
     def new_tower(self, grid: tuple[int, ...]) -> Tower:
         return SmolVLMTower(self.model.model, grid)

@@ -1,0 +1,8 @@
+_target_: vlmx.backends.local.backend.LocalModel
+name: Qwen/Qwen2-VL-7B-Instruct  # a hub id or a folder
+revision: null  # a hub commit, tag or branch
+device: auto  # cuda, cuda:N, mps or cpu
+dtype: auto  # float32, bfloat16 or float16
+batch_size: auto  # questions answered together; in half precision, 1 makes each item reproducible by itself
+input: images  # or video
+thinking: false

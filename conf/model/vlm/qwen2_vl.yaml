@@ -1,0 +1,2 @@
+defaults:
+  - /model/qwen2_vl@_here_
