@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from torchvision.transforms import v2
 
 import vlmx
-from tests.support.local_runs import adapter_of, ask, moving_patch
+from tests.support.local_runs import ask, binding_of, moving_patch
 from tests.support.small_runs import REPOSITORY
 
 QWENS = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
@@ -78,7 +78,7 @@ def documented(model, processor, path, numbers, input, prepare=lambda frame: fra
 def ours(folder, path, input, monkeypatch, **settings):
     """The token ids that the language model was fed, and the outcome."""
     model, fed = vlmx.LocalModel(folder, input=input, device="cpu"), []
-    embeddings = adapter_of(model).text_model.get_input_embeddings()
+    embeddings = binding_of(model).text_model.get_input_embeddings()
     settings = {"cache_mode": "dense", "feature_replay": False, "answer_mode": "option_logprobs"} | settings
     with embeddings.register_forward_pre_hook(lambda _, given: fed.extend(given[0][0].tolist())):
         (outcome,) = ask(model, vlmx.Clip(path), path.parent, questions=[QUESTION], **settings).values()

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 import vlmx
-from tests.support.local_runs import QUESTIONS, adapter_of, ask, moving_patch
+from tests.support.local_runs import QUESTIONS, ask, binding_of, moving_patch
 from vlmx.backends.local.sequences import visual_tokens
 from vlmx.backends.normalising import Normaliser
 from vlmx.backends.stages.controls import Numbering, Shown
@@ -34,7 +34,7 @@ def shown_at(view):
 
 
 def prompt_text(model, view, task="choice"):
-    local, shown = adapter_of(model, task), shown_at(view)
+    local, shown = binding_of(model, task), shown_at(view)
     text = local.chat_text(vlmx.Prompt("When?"), shown)
     return local.expanded(text, shown) if view.frame_times_s else text, local
 

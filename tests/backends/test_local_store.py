@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 import vlmx
-from tests.support.local_runs import QUESTIONS, adapter_of, ask, forget_answers, moving_patch
+from tests.support.local_runs import QUESTIONS, ask, binding_of, forget_answers, moving_patch
 
 
 @pytest.fixture
@@ -28,16 +28,16 @@ def first_outcome(tiny_model, tmp_path, clip):
 
 def test_one_encode_and_one_prefill_an_arm_serve_every_question(tiny_model, tmp_path, clip):
     model, calls = vlmx.LocalModel(tiny_model(), device="cpu"), Counter()
-    adapter = adapter_of(model)
+    binding = binding_of(model)
 
     def count_prefills(_, __, keywords):
         calls["prefills"] += len(keywords.get("inputs_embeds", ()))
 
     with (
-        adapter.model.model.visual.merger.register_forward_hook(
+        binding.model.model.visual.merger.register_forward_hook(
             lambda _, __, out: calls.update(passes=1, blocks=len(out))
         ),
-        adapter.text_model.register_forward_pre_hook(count_prefills, with_kwargs=True),
+        binding.text_model.register_forward_pre_hook(count_prefills, with_kwargs=True),
     ):
         first, *further = ask(model, clip, tmp_path / "store", frame_size=128, feature_replay=False).values()
     assert calls == {"passes": 1, "blocks": 5 * 16, "prefills": 2}
@@ -48,7 +48,7 @@ def test_one_encode_and_one_prefill_an_arm_serve_every_question(tiny_model, tmp_
 
 def test_a_warm_run_loads_no_weights_and_decodes_nothing(first_outcome, monkeypatch):
     cold = first_outcome()
-    monkeypatch.setattr("vlmx.backends.local.loading.load_adapter", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("vlmx.backends.local.loading.load_binding", lambda *_: pytest.fail("weights were loaded"))
     monkeypatch.setattr("vlmx.video.decoder.Decoder.drawn", lambda *_, **__: pytest.fail("frames were decoded"))
     monkeypatch.setattr("vlmx.reuse.planner.block_scores", lambda *_, **__: pytest.fail("blocks were scored"))
     warm = first_outcome(planner=vlmx.BlockPlanner(max_age=99))  # other settings, but the same plan

@@ -58,10 +58,10 @@ def logprobs_of(model, clip, store, arm="prediction", **arguments):
     return {text: np.array(getattr(outcome, arm).option_logprobs) for text, outcome in outcomes.items()}, outcomes
 
 
-def adapter_of(model, task="choice", **settings):
+def binding_of(model, task="choice", **settings):
     model.open(vlmx.Settings(feature_replay=False, **settings), vlmx.BenchmarkInfo(name="test", task=task), None)
     model.close()
-    return model._placement.adapter()
+    return model._placement.binding()
 
 
 def clips_table(folder, frame_counts=(8, 6, 4), questions=3):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vlmx.backends.local.families.adapter import Adapter
+from vlmx.backends.local.families.binding import Binding
 from vlmx.backends.stages.controls import Shown
 from vlmx.backends.stages.model import Reply, Request
 from vlmx.core.errors import ItemError, UsageError
@@ -53,33 +53,33 @@ class Completion:
 class Tokeniser:
     """Requests that agree up to the last visual token get the same `Prefix` object."""
 
-    def __init__(self, adapter: Adapter) -> None:
-        self._adapter, self._tokenizer = adapter, adapter.processor.tokenizer
+    def __init__(self, binding: Binding) -> None:
+        self._binding, self._tokenizer = binding, binding.processor.tokenizer
         self._prefixes: dict[tuple[str, str], Prefix] = {}
         nothing = torch.zeros(0, dtype=torch.long)
         self._no_prefix = Prefix(nothing, nothing, nothing.bool(), None, 0)
 
     def turn(self, request: Request, visual: Visual | Shown) -> Turn:
-        adapter, shown = self._adapter, request.shown
-        text = chat_text(adapter, request)
+        binding, shown = self._binding, request.shown
+        text = chat_text(binding, request)
         if isinstance(visual, Shown):
             prefix, token_ids = self._no_prefix, self._tokenizer(text)["input_ids"]
         else:
             # A placeholder is a special token, so no token spans the cut.
-            head, placeholder, rest = adapter.expanded(text, shown).rpartition(adapter.placeholder)
+            head, placeholder, rest = binding.expanded(text, shown).rpartition(binding.placeholder)
             if (request.visual_key, head) not in self._prefixes:
                 self._prefixes[request.visual_key, head] = self._prefix(head + placeholder, shown, visual)
             prefix = self._prefixes[request.visual_key, head]
             token_ids = self._tokenizer(rest, add_special_tokens=False)["input_ids"]
-        check_length(adapter, len(prefix) + len(token_ids), request)
+        check_length(binding, len(prefix) + len(token_ids), request)
         for label in request.labels:
             _label_ids(self._tokenizer, label)
         return Turn(request, prefix, token_ids, opens_thought(text))
 
     def _prefix(self, text: str, shown: Shown, visual: Visual) -> Prefix:
         token_ids = torch.tensor(self._tokenizer(text)["input_ids"])
-        positions = self._adapter.positions(token_ids, shown)
-        is_visual = token_ids == self._tokenizer.convert_tokens_to_ids(self._adapter.placeholder)
+        positions = self._binding.positions(token_ids, shown)
+        is_visual = token_ids == self._tokenizer.convert_tokens_to_ids(self._binding.placeholder)
         if int(is_visual.sum()) != visual.kept.size:
             raise UsageError(
                 f"This model's prompt has room for {int(is_visual.sum())} visual tokens, and its tower gives "
@@ -89,11 +89,11 @@ class Tokeniser:
         return Prefix(token_ids[is_kept], positions[..., is_kept], is_visual[is_kept], visual, int(positions.max()) + 1)
 
 
-def chat_text(adapter: Adapter, request: Request) -> str:
-    text = adapter.chat_text(request.prompt, request.shown)
-    if opens_thought(text) and not adapter.format.thinking:
+def chat_text(binding: Binding, request: Request) -> str:
+    text = binding.chat_text(request.prompt, request.shown)
+    if opens_thought(text) and not binding.format.thinking:
         raise UsageError("This model's chat template always thinks. Set model.thinking=true, or use its Instruct twin.")
-    if adapter.format.thinking and request.prompt.reply_prefix:
+    if binding.format.thinking and request.prompt.reply_prefix:
         raise UsageError(
             "This protocol begins the model's reply, which leaves no room for model.thinking=true. "
             "Turn thinking off, or choose another benchmark.protocol."
@@ -101,8 +101,8 @@ def chat_text(adapter: Adapter, request: Request) -> str:
     return text
 
 
-def as_reply(adapter: Adapter, request: Request, is_thinking: bool, done: Completion, prompt_length: int) -> Reply:
-    tokenizer, logits = adapter.processor.tokenizer, done.first_logits if request.wants_logits else None
+def as_reply(binding: Binding, request: Request, is_thinking: bool, done: Completion, prompt_length: int) -> Reply:
+    tokenizer, logits = binding.processor.tokenizer, done.first_logits if request.wants_logits else None
     counts = {"prompt_tokens": prompt_length, "completion_tokens": len(done.token_ids)}
     if request.labels:
         logprobs = torch.from_numpy(done.first_logits).log_softmax(-1)
@@ -112,15 +112,15 @@ def as_reply(adapter: Adapter, request: Request, is_thinking: bool, done: Comple
     text = tokenizer.decode(done.token_ids, skip_special_tokens=True).strip()
     if is_thinking:
         text = f"{_THOUGHT_OPENING}\n{text}"  # or a thought that was cut short would be read as the answer
-    return Reply(text=text, truncated=done.token_ids[-1] not in adapter.stop_ids, counts=counts, first_logits=logits)
+    return Reply(text=text, truncated=done.token_ids[-1] not in binding.stop_ids, counts=counts, first_logits=logits)
 
 
 def opens_thought(chat_text: str) -> bool:
     return chat_text.rstrip().endswith(_THOUGHT_OPENING)
 
 
-def check_length(adapter: Adapter, prompt_length: int, request: Request) -> None:
-    limit = adapter.model.config.get_text_config().max_position_embeddings
+def check_length(binding: Binding, prompt_length: int, request: Request) -> None:
+    limit = binding.model.config.get_text_config().max_position_embeddings
     if prompt_length + request.max_tokens > limit:
         raise ItemError(
             f"The prompt's {prompt_length} tokens and {request.max_tokens} of reply pass the model's context of "

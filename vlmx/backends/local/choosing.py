@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from vlmx.backends.local.chat import Turn
-from vlmx.backends.local.families.adapter import Adapter
+from vlmx.backends.local.families.binding import Binding
 
 _WORD = 2**32 - 1
 
@@ -14,10 +14,10 @@ _WORD = 2**32 - 1
 class Chooser:
     """Turns of one batch may be of different cells, so each has its own settings."""
 
-    def __init__(self, adapter: Adapter, turns: Sequence[Turn]) -> None:
+    def __init__(self, binding: Binding, turns: Sequence[Turn]) -> None:
         rules = [turn.request.decoding for turn in turns]
         self._turns, self._step = turns, 0
-        self._repetition = [rule.repetition_penalty or adapter.repetition_penalty for rule in rules]
+        self._repetition = [rule.repetition_penalty or binding.repetition_penalty for rule in rules]
         self._is_penalised = any(rule.presence_penalty for rule in rules) or set(self._repetition) != {1}
         self._in_prompt = self._in_reply = torch.zeros(0)
 

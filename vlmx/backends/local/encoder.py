@@ -27,14 +27,14 @@ class LocalEncoder:
         self._values_a_pass = _VALUES_A_PASS[device_kind(placement.device)]
 
     def load(self) -> None:
-        self._placement.adapter()
+        self._placement.binding()
 
     def encode(self, steps: Sequence[Step]) -> list["torch.Tensor"]:
         """In as few passes as fit the memory. A pass may end anywhere in a clip."""
         from vlmx.backends.local.sparse import tower_pass
 
-        adapter = self._placement.adapter()
-        tower = adapter.tower(steps[0].fresh.shape)
+        binding = self._placement.binding()
+        tower = binding.tower(steps[0].fresh.shape)
         features: list[torch.Tensor] = []
         before = None
         while len(features) < len(steps):
@@ -44,7 +44,7 @@ class LocalEncoder:
             try:
                 with out_of_memory_as_item_error(self._placement.device):
                     pixels, fresh = np.array([step.pixels for step in part]), np.array([step.fresh for step in part])
-                    done, before = tower_pass(tower, adapter.normaliser, pixels, fresh, before, hands_on=hands_on)
+                    done, before = tower_pass(tower, binding.normaliser, pixels, fresh, before, hands_on=hands_on)
                 features += done.unbind()
             except OutOfMemory:
                 if len(part) == 1:

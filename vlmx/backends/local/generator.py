@@ -47,7 +47,7 @@ class LocalGenerator:
         from vlmx.backends.local.chat import Tokeniser
 
         try:
-            tokeniser = Tokeniser(self._placement.adapter())
+            tokeniser = Tokeniser(self._placement.binding())
         except Exception as error:
             yield from ((request, error) for request in requests)
             return
@@ -84,8 +84,8 @@ class LocalGenerator:
             yield batch
 
     def _fits(self, batch: Sequence["Turn"]) -> bool:
-        adapter, kind = self._placement.adapter(), device_kind(self._placement.device)
-        budget = _VALUES_A_PREFILL[kind] // adapter.text_model.config.hidden_size
+        binding, kind = self._placement.binding(), device_kind(self._placement.device)
+        budget = _VALUES_A_PREFILL[kind] // binding.text_model.config.hidden_size
         lengths = [len(prefix) for prefix in dict.fromkeys(turn.prefix for turn in batch)]
         if len(lengths) > 1 and (len(lengths) > _VISUALS_A_PREFILL[kind] or not min(lengths)):
             return False
@@ -93,15 +93,15 @@ class LocalGenerator:
             return False  # only a GPU has the room to compute padding for nothing
         is_small = len(lengths) == 1 or len(lengths) * max(lengths) <= budget
         is_small &= sum(len(turn.token_ids) for turn in batch) <= budget
-        is_small &= _tokens(batch, adapter.is_recurrent) <= _HELD_PREFILLS * max(budget, max(lengths))
+        is_small &= _tokens(batch, binding.is_recurrent) <= _HELD_PREFILLS * max(budget, max(lengths))
         return is_small and len(batch) <= self._batch_size
 
     def _answer(self, held: _Held, is_timed: bool, batch: Sequence["Turn"]) -> list[Reply]:
         from vlmx.backends.local.chat import as_reply
         from vlmx.backends.local.sequences import complete, prefill
 
-        adapter, timing = self._placement.adapter(), Timing()
-        prefixes, tokens = tuple(dict.fromkeys(turn.prefix for turn in batch)), _tokens(batch, adapter.is_recurrent)
+        binding, timing = self._placement.binding(), Timing()
+        prefixes, tokens = tuple(dict.fromkeys(turn.prefix for turn in batch)), _tokens(batch, binding.is_recurrent)
         if len(batch) > 1 and tokens >= self._too_many_tokens:
             raise ItemError("A smaller batch has run out of memory, so this one is halved untried.")
         waited_for = self._placement.device if is_timed else "cpu"
@@ -110,9 +110,9 @@ class LocalGenerator:
                 if held.prefilled is None or held.prefilled.prefixes != prefixes:
                     held.prefilled = None
                     with timed(timing, "prefill", waited_for):
-                        held.prefilled = prefill(adapter, prefixes)
+                        held.prefilled = prefill(binding, prefixes)
                 with timed(timing, "generate", waited_for):
-                    completions = complete(adapter, held.prefilled, batch)
+                    completions = complete(binding, held.prefilled, batch)
         except OutOfMemory:
             self._too_many_tokens = min(self._too_many_tokens, tokens if len(batch) > 1 else math.inf)
             raise
@@ -122,7 +122,7 @@ class LocalGenerator:
             for number, (turn, completion) in enumerate(members):
                 prefill_s = 0.0 if number else timing.prefill * len(prefix) / prefilled
                 share = Timing(prefill=prefill_s, generate=timing.generate / len(batch))
-                reply = as_reply(adapter, turn.request, turn.is_thinking, completion, len(prefix) + len(turn.token_ids))
+                reply = as_reply(binding, turn.request, turn.is_thinking, completion, len(prefix) + len(turn.token_ids))
                 replies.append(replace(reply, timing=share, visual_tokens=prefix.visual_tokens))
         return replies
 

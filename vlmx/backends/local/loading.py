@@ -8,25 +8,25 @@ import transformers
 
 from vlmx.backends.checkpoint import Checkpoint
 from vlmx.backends.device import release_memory
-from vlmx.backends.local.families.adapter import Adapter
-from vlmx.backends.local.families.qwen import Qwen2Adapter, Qwen3Adapter, Qwen25Adapter, Qwen35Adapter
-from vlmx.backends.local.families.smolvlm import SmolVLMAdapter
+from vlmx.backends.local.families.binding import Binding
+from vlmx.backends.local.families.qwen import Qwen2Binding, Qwen3Binding, Qwen25Binding, Qwen35Binding
+from vlmx.backends.local.families.smolvlm import SmolVLMBinding
 from vlmx.backends.local.model import InputFormat, Placement
 from vlmx.core.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-_ADAPTERS: dict[str, type[Adapter]] = {
-    "smolvlm": SmolVLMAdapter,
-    "qwen2_vl": Qwen2Adapter,
-    "qwen2_5_vl": Qwen25Adapter,
-    "qwen3_vl": Qwen3Adapter,
-    "qwen3_5": Qwen35Adapter,
+_ADAPTERS: dict[str, type[Binding]] = {
+    "smolvlm": SmolVLMBinding,
+    "qwen2_vl": Qwen2Binding,
+    "qwen2_5_vl": Qwen25Binding,
+    "qwen3_vl": Qwen3Binding,
+    "qwen3_5": Qwen35Binding,
 }
-_loaded: dict[tuple[Checkpoint, str, str], tuple[Any, Any, dict[InputFormat, Adapter]]] = {}
+_loaded: dict[tuple[Checkpoint, str, str], tuple[Any, Any, dict[InputFormat, Binding]]] = {}
 
 
-def load_adapter(placement: Placement) -> Adapter:
+def load_binding(placement: Placement) -> Binding:
     key = (placement.checkpoint, placement.device, placement.dtype)
     if key not in _loaded:
         _loaded.clear()  # before loading, so that a sweep over models never holds two
@@ -36,10 +36,10 @@ def load_adapter(placement: Placement) -> Adapter:
         finally:
             placement.checkpoint.watch.require_unchanged(is_loaded=False)
         _loaded[key] = (*loaded, {})
-    model, processor, adapters = _loaded[key]
-    if placement.format not in adapters:
-        adapters[placement.format] = _ADAPTERS[model.config.model_type](model, processor, placement.format)
-    return adapters[placement.format]
+    model, processor, bindings = _loaded[key]
+    if placement.format not in bindings:
+        bindings[placement.format] = _ADAPTERS[model.config.model_type](model, processor, placement.format)
+    return bindings[placement.format]
 
 
 def _load(checkpoint: Checkpoint, device: str, dtype: str) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from vlmx.backends.checkpoint import Checkpoint
 from vlmx.backends.device import device_kind
 
 if TYPE_CHECKING:
-    from vlmx.backends.local.families.adapter import Adapter
+    from vlmx.backends.local.families.binding import Binding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class Placement:
         libraries = (version("torch"), version("transformers"))
         return self.checkpoint.revision, device_kind(self.device), self.dtype, self.one_at_a_time, *libraries
 
-    def adapter(self) -> "Adapter":
-        from vlmx.backends.local.loading import load_adapter
+    def binding(self) -> "Binding":
+        from vlmx.backends.local.loading import load_binding
 
-        return load_adapter(self)
+        return load_binding(self)

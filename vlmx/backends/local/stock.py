@@ -16,7 +16,7 @@ from vlmx.store.disk import content_key
 if TYPE_CHECKING:
     import torch
 
-    from vlmx.backends.local.families.adapter import Adapter
+    from vlmx.backends.local.families.binding import Binding
 
 _FLOAT32_TOLERANCE = {"cpu": 2e-3, "accelerator": 5e-2}  # a GPU may convolve in TF32
 _ROUNDINGS_ALLOWED = 3
@@ -48,21 +48,21 @@ class StockGenerator:
     def _reply(self, request: Request, tolerances: dict[str, float]) -> Reply:
         from vlmx.backends.local import chat
 
-        adapter, timing = self._placement.adapter(), Timing()
+        binding, timing = self._placement.binding(), Timing()
         with timed(timing, "generate"):
-            text = chat.chat_text(adapter, request)
-            inputs = adapter.stock_inputs(text, request.shown, _metadata(request.shown))
+            text = chat.chat_text(binding, request)
+            inputs = binding.stock_inputs(text, request.shown, _metadata(request.shown))
             token_ids = inputs["input_ids"][0]
-            chat.check_length(adapter, len(token_ids), request)
-            new_ids, logits = _generate(adapter, inputs, request.max_tokens, request.decoding)
+            chat.check_length(binding, len(token_ids), request)
+            new_ids, logits = _generate(binding, inputs, request.max_tokens, request.decoding)
         if not logits.isfinite().all():
             raise chat.not_finite()
         if request.wants_logits and request.visual_key not in tolerances:
-            tolerances[request.visual_key] = _tolerance(adapter, inputs, logits[0])
+            tolerances[request.visual_key] = _tolerance(binding, inputs, logits[0])
         self._placement.checkpoint.watch.require_unchanged()
         done = chat.Completion(new_ids, logits[0].cpu().numpy())
-        visual_tokens = int((token_ids == adapter.processor.tokenizer.convert_tokens_to_ids(adapter.placeholder)).sum())
-        reply = chat.as_reply(adapter, request, chat.opens_thought(text), done, len(token_ids))
+        visual_tokens = int((token_ids == binding.processor.tokenizer.convert_tokens_to_ids(binding.placeholder)).sum())
+        reply = chat.as_reply(binding, request, chat.opens_thought(text), done, len(token_ids))
         return replace(reply, timing=timing, visual_tokens=visual_tokens, tolerance=tolerances.get(request.visual_key))
 
 
@@ -105,36 +105,36 @@ def _rules(decoding: Decoding, prompt_length: int) -> list[Any]:
 
 
 def _generate(
-    adapter: "Adapter", inputs: Mapping[str, Any], max_tokens: int, decoding: Decoding
+    binding: "Binding", inputs: Mapping[str, Any], max_tokens: int, decoding: Decoding
 ) -> tuple[list[int], "torch.Tensor"]:
     """The new tokens, and their logits as [tokens, vocabulary]."""
     import torch
     import transformers
 
-    output = adapter.model.generate(
+    output = binding.model.generate(
         **inputs,
         max_new_tokens=max_tokens,
         do_sample=False,
         num_beams=1,
-        repetition_penalty=float(decoding.repetition_penalty or adapter.repetition_penalty),
+        repetition_penalty=float(decoding.repetition_penalty or binding.repetition_penalty),
         logits_processor=transformers.LogitsProcessorList(_rules(decoding, inputs["input_ids"].shape[1])),
         use_cache=True,
-        eos_token_id=sorted(adapter.stop_ids),
+        eos_token_id=sorted(binding.stop_ids),
         return_dict_in_generate=True,
         output_logits=True,
     )
     return output.sequences[0, inputs["input_ids"].shape[1] :].tolist(), torch.cat(output.logits).float()
 
 
-def _tolerance(adapter: "Adapter", inputs: Mapping[str, Any], logits: "torch.Tensor") -> float:
+def _tolerance(binding: "Binding", inputs: Mapping[str, Any], logits: "torch.Tensor") -> float:
     """In half precision, a multiple of what rounding does to this very model on this very input.
 
     That is measured by moving each pixel and each word's embedding by one rounding, and making the same call again.
     """
     import torch
 
-    if (dtype := adapter.model.dtype) == torch.float32:
-        return _FLOAT32_TOLERANCE["cpu" if adapter.device.type == "cpu" else "accelerator"]
+    if (dtype := binding.model.dtype) == torch.float32:
+        return _FLOAT32_TOLERANCE["cpu" if binding.device.type == "cpu" else "accelerator"]
     draws, step = torch.Generator().manual_seed(0), torch.finfo(dtype).eps
 
     def nudged(values: torch.Tensor) -> torch.Tensor:
@@ -142,6 +142,6 @@ def _tolerance(adapter: "Adapter", inputs: Mapping[str, Any], logits: "torch.Ten
         return (values * factors.to(values.device)).to(values.dtype)
 
     given = {name: nudged(value) if name.startswith("pixel_values") else value for name, value in inputs.items()}
-    with adapter.model.get_input_embeddings().register_forward_hook(lambda _, __, embeddings: nudged(embeddings)):
-        moved = float((_generate(adapter, given, 1, Decoding())[1][0] - logits).abs().max())
+    with binding.model.get_input_embeddings().register_forward_hook(lambda _, __, embeddings: nudged(embeddings)):
+        moved = float((_generate(binding, given, 1, Decoding())[1][0] - logits).abs().max())
     return _ROUNDINGS_ALLOWED * max(moved, step * float(logits.abs().max()))

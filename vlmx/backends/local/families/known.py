@@ -51,7 +51,7 @@ def family_of(checkpoint: Checkpoint) -> Family:
             context_tokens=context_tokens,
         )
     raise UsageError(
-        f"model.name={checkpoint.source} is a {model_type} model, which the local backend has no adapter for. "
+        f"model.name={checkpoint.source} is a {model_type} model, which the local backend cannot take apart. "
         "Give a Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3.5 or SmolVLM2 model, or serve this one and use model=vllm."
     )
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmx.backends.local.families.adapter import Adapter
+from vlmx.backends.local.families.binding import Binding
 from vlmx.backends.local.families.qwen_towers import Qwen2Tower, Qwen3Tower, Qwen25Tower
 from vlmx.backends.local.sparse import Tower
 from vlmx.backends.stages.controls import Shown
 from vlmx.core.records import View
 
 
-class _QwenAdapter(Adapter):
+class _QwenBinding(Binding):
     def block_px(self) -> int:
         vision = self.model.config.vision_config
         return int(vision.patch_size * vision.spatial_merge_size)
@@ -37,7 +37,7 @@ class _QwenAdapter(Adapter):
         )
 
 
-class Qwen3Adapter(_QwenAdapter):
+class Qwen3Binding(_QwenBinding):
     def new_tower(self, grid: tuple[int, ...]) -> Tower:
         return Qwen3Tower(self.model.model.visual, self._patches(grid))
 
@@ -46,7 +46,7 @@ class Qwen3Adapter(_QwenAdapter):
         return {"visual_pos_masks": is_visual, "deepstack_visual_embeds": levels} if levels else {}
 
 
-class Qwen35Adapter(Qwen3Adapter):
+class Qwen35Binding(Qwen3Binding):
     """Most of its layers carry a state forward in place of keys and values."""
 
     is_recurrent = True
@@ -84,7 +84,7 @@ class Qwen35Adapter(Qwen3Adapter):
             cache.layers[depth].conv_states[0].copy_(window)
 
 
-class Qwen25Adapter(_QwenAdapter):
+class Qwen25Binding(_QwenBinding):
     """Qwen2.5-VL, whose video has no timestamps: positions advance from 0 by one fixed gap."""
 
     def new_tower(self, grid: tuple[int, ...]) -> Tower:
@@ -105,7 +105,7 @@ class Qwen25Adapter(_QwenAdapter):
         return _times_in_words(view)
 
 
-class Qwen2Adapter(_QwenAdapter):
+class Qwen2Binding(_QwenBinding):
     """Qwen2-VL, whose video has no times at all: positions advance by one for each pair of frames."""
 
     def new_tower(self, grid: tuple[int, ...]) -> Tower:

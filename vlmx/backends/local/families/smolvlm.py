@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from vlmx.backends.local.families.adapter import Adapter
+from vlmx.backends.local.families.binding import Binding
 from vlmx.backends.local.sparse import Tower
 from vlmx.backends.stages.controls import Shown
 
 
-class SmolVLMAdapter(Adapter):
+class SmolVLMBinding(Binding):
     @property
     def placeholder(self) -> str:
         return str(self.processor.image_token)

@@ -18,7 +18,7 @@ from vlmx.core.errors import ItemError, UsageError
 from vlmx.core.records import Prompt, View
 
 
-class Adapter(ABC):
+class Binding(ABC):
     """Joins a loaded model and its processor to one input format."""
 
     is_recurrent = False
