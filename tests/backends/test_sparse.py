@@ -184,7 +184,8 @@ def test_an_awkward_width_is_padded_and_changes_nothing(tmp_path):
     binding, inputs = open_binding(str(tmp_path), 56)
     before = torch.stack([stock(binding, step) for step in inputs])
     torch.testing.assert_close(sparse(binding, inputs, random_plan(binding, inputs, 1)), before, atol=1e-4, rtol=0)
-    assert binding.model.model.visual.blocks[0].mlp.down_proj.weight.shape[1] == 128
+    assert binding.model.model.visual.blocks[0].mlp.widened[-1].shape[1] == 128
+    torch.testing.assert_close(stock(binding, inputs[0]), before[0])
 
 
 def test_a_sparse_run_times_both_arms_and_replays_nothing(tiny_model, tmp_path):

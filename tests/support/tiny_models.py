@@ -28,10 +28,12 @@ def chat_template(image, video, can_think):
     return turns + "{% if add_generation_prompt %}" + reply + "{% endif %}"
 
 
-def byte_tokenizer(special, template):
+def byte_tokenizer(special, template, named=None):
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *special]
     vocab = {token: i for i, token in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()) + special)}
-    tokenizer = tf.Qwen2Tokenizer(vocab=vocab, merges=[], eos_token="<|im_end|>", pad_token="<|endoftext|>")
+    tokenizer = tf.Qwen2Tokenizer(
+        vocab=vocab, merges=[], eos_token="<|im_end|>", pad_token="<|endoftext|>", **named or {}
+    )
     tokenizer.add_special_tokens({"additional_special_tokens": special})
     markers = ("<think>", "</think>", "<tool_call>", "</tool_call>")
     tokenizer.add_tokens([AddedToken(marker, special=False, normalized=False) for marker in markers])
@@ -127,12 +129,69 @@ def build_smolvlm():
     )
 
 
+def build_other(family):
+    """LLaVA-OneVision, InternVL or Gemma 3, which vlmx does not take apart."""
+    vision = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision |= {"image_size": 64, "patch_size": 8}
+    size = {"size": {"height": 64, "width": 64}}
+    if family == "llava_onevision":
+        template = chat_template("<image>", "<video>", can_think=False)
+        tokenizer, grids = byte_tokenizer(["<image>", "<video>"], template), [[64, 64], [64, 128], [128, 64]]
+        image, video = tokenizer.convert_tokens_to_ids(["<image>", "<video>"])
+        config = tf.LlavaOnevisionConfig(
+            text_config=text_config(tokenizer, model_type="qwen2"),
+            vision_config=vision | {"model_type": "siglip_vision_model", "vision_use_head": False},
+            image_token_index=image,
+            video_token_index=video,
+            image_grid_pinpoints=grids,
+        )
+        images, videos = (
+            tf.LlavaOnevisionImageProcessor(**size, image_grid_pinpoints=grids),
+            tf.LlavaOnevisionVideoProcessor(**size),
+        )
+        return config, tf.LlavaOnevisionProcessor(images, tokenizer, videos, 64, "full", template)
+    if family == "internvl":
+        names = {
+            "start_image_token": "<img>",
+            "end_image_token": "</img>",
+            "context_image_token": "<IMG_CONTEXT>",
+            "video_token": "<video>",
+        }
+        template = chat_template("<IMG_CONTEXT>", "<video>", can_think=False)
+        tokenizer = byte_tokenizer(list(names.values()), template, names)
+        config = tf.InternVLConfig(
+            text_config=text_config(tokenizer, model_type="qwen2"),
+            vision_config=vision,
+            image_token_id=tokenizer.context_image_token_id,
+            image_seq_length=16,
+        )
+        return config, tf.InternVLProcessor(
+            tf.GotOcr2ImageProcessor(**size), tokenizer, tf.InternVLVideoProcessor(**size), 16, template
+        )
+    names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    template = chat_template("<start_of_image>", "", can_think=False)
+    tokenizer = byte_tokenizer(list(names.values()), template, names)
+    config = tf.Gemma3Config(
+        text_config=text_config(
+            tokenizer, head_dim=32, sliding_window=32, layer_types=["sliding_attention", "full_attention"]
+        ),
+        vision_config=vision | {"vision_use_head": False},
+        mm_tokens_per_image=16,
+        **{f"{name}_index": getattr(tokenizer, f"{name}_id") for name in names},
+    )
+    return config, tf.Gemma3Processor(tf.Gemma3ImageProcessor(**size), tokenizer, template, 16)
+
+
 def build(family, folder, seed=0):
-    config, processor = build_smolvlm() if family == "smolvlm" else build_qwen(family)
+    config, processor = (
+        build_smolvlm() if family == "smolvlm" else (build_qwen if "qwen" in family else build_other)(family)
+    )
     torch.manual_seed(seed)
     model = tf.AutoModelForImageTextToText.from_config(config)
     if family == "qwen2_5_vl":
         model.generation_config.repetition_penalty = 1.05  # as the published models have
+    if family == "gemma3":  # it starts at zero, which would hide the frames
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder

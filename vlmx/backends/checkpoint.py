@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +55,31 @@ class Checkpoint:
     def hub_revision(self) -> str | None:
         return None if self.is_folder else self.revision
 
-    def read(self, filename: str) -> str | None:
-        """One of the small files beside the weights, or None if the model has no such file."""
+    def path(self, filename: str) -> Path | None:
+        """One of the model's files, downloaded if need be, or None if it has no such file."""
         path = Path(self.source, filename) if self.is_folder else _hub_file(self.source, filename, self.revision)
-        return path.read_text(encoding="utf-8") if path is not None and path.is_file() else None
+        return path if path is not None and path.is_file() else None
+
+    def read(self, filename: str) -> str | None:
+        """One of the small files beside the weights."""
+        return None if (path := self.path(filename)) is None else path.read_text(encoding="utf-8")
+
+    def folder(self) -> Path:
+        """All its files, downloaded if need be."""
+        from huggingface_hub import snapshot_download
+
+        return Path(self.source if self.is_folder else snapshot_download(self.source, revision=self.revision))
+
+    def has_weights(self) -> bool:
+        """Other than an adapter's."""
+        if not self.is_folder:
+            return self.read("config.json") is not None
+        return any(file.name.startswith(("model", "pytorch_model")) for file in Path(self.source).iterdir())
+
+    def can_think(self) -> bool:
+        files = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
+        template = next(filter(None, map(self.read, files)), "")
+        return "enable_thinking" in template or "<think>" in template
 
     def config(self) -> dict[str, Any]:
         try:
@@ -69,8 +91,15 @@ class Checkpoint:
         return config
 
 
-def find_checkpoint(name: str, revision: str | None, store: Store) -> Checkpoint:
-    """A folder, or a hub model. One that is already downloaded keeps its commit, so that reruns stay comparable."""
+def find_checkpoint(
+    name: str,
+    revision: str | None,
+    store: Store,
+    *,
+    markers: tuple[str, ...] = ("config.json",),
+    key: str = "model.name",
+) -> Checkpoint:
+    """A folder, or a hub model that has one of `markers`. One already downloaded keeps its commit."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         if revision is not None:
@@ -78,27 +107,47 @@ def find_checkpoint(name: str, revision: str | None, store: Store) -> Checkpoint
         watch = Watch.over(folder := folder.resolve())
         return Checkpoint(str(folder), fingerprint(folder, store), is_folder=True, watch=watch)
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.exists():
-        raise UsageError(f"model.name={name} is not a folder. Give a model's folder, or a hub id such as owner/model.")
-    config = _hub_file(name, "config.json", revision)
-    if config is None:
-        raise UsageError(f"model.name={name} has no config.json on the hub. Give a model saved by transformers.")
-    return Checkpoint(name, config.parent.name, is_folder=False)
-
-
-def _hub_file(repo_id: str, filename: str, revision: str | None) -> Path | None:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+        raise UsageError(f"{key}={name} is not a folder. Give a model's folder, or a hub id such as owner/model.")
+    from huggingface_hub import try_to_load_from_cache
 
     try:
-        cached = try_to_load_from_cache(repo_id, filename, revision=revision)
-        if cached is not None:  # a path, or the hub's record that there is no such file
-            return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(repo_id, filename, revision=revision))
-    except RemoteEntryNotFoundError:
-        return None
+        cached = (try_to_load_from_cache(name, marker, revision=revision) for marker in markers)
+        downloaded = (_download(name, marker, revision) for marker in markers)
+        found = next((Path(path) for path in chain(cached, downloaded) if isinstance(path, str)), None)
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise UsageError(
-            f"model.name={repo_id} is no folder, and the hub did not serve it ({cause}). Check the name and the "
+            f"{key}={name} is no folder, and the hub did not serve it ({cause}). Check the name and the "
             "network, run `hf auth login` if the model is gated, or give the folder of a downloaded copy."
         ) from None
+    if found is None:
+        raise UsageError(f"{key}={name} has no {markers[0]} on the hub. Give a model saved by transformers or PEFT.")
+    return Checkpoint(name, found.parent.name, is_folder=False)
+
+
+def _hub_file(repo_id: str, filename: str, revision: str) -> Path | None:
+    """With no way to the hub, a model is the files that were downloaded, as it is to transformers."""
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        # A path, or the hub's record that there is no such file.
+        found = try_to_load_from_cache(repo_id, filename, revision=revision) or _download(repo_id, filename, revision)
+    except LocalEntryNotFoundError:
+        return None
+    except OSError as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UsageError(
+            f"The hub did not serve {filename} of {repo_id} ({cause}). Try again, or give a folder."
+        ) from None
+    return Path(found) if isinstance(found, str) else None
+
+
+def _download(repo_id: str, filename: str, revision: str | None) -> str | None:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    try:
+        return hf_hub_download(repo_id, filename, revision=revision)
+    except RemoteEntryNotFoundError:
+        return None

@@ -1,10 +1,10 @@
 """The local backend: settles a run's settings, and hands the pipeline its encoder and generator."""
 
+import os
 from collections.abc import Iterator
-from dataclasses import asdict, replace
-from typing import Literal, get_args
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
-from vlmx.backends.checkpoint import Checkpoint, find_checkpoint
 from vlmx.backends.clips import ClipReader
 from vlmx.backends.device import (
     BatchSize,
@@ -19,39 +19,62 @@ from vlmx.backends.device import (
 from vlmx.backends.local.device_check import compare_with_cpu
 from vlmx.backends.local.encoder import LocalEncoder
 from vlmx.backends.local.families.known import Family, family_of, frame_size_for, native_rule
+from vlmx.backends.local.files import ModelFiles, find_model
 from vlmx.backends.local.generator import LocalGenerator
-from vlmx.backends.local.model import InputFormat, Placement
+from vlmx.backends.local.model import InputFormat, Placement, Quantization
 from vlmx.backends.local.stock import StockGenerator
+from vlmx.backends.modes import described_sizing, mode_notes, refuse_conflicts
 from vlmx.backends.pipeline import PipelineBackend
-from vlmx.backends.stages.model import Batching, Setup
+from vlmx.backends.stages.model import Batching, Encoder, Generator, Setup
 from vlmx.core.checks import require_choice
 from vlmx.core.declared import Operational, Vouched
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import BackendInfo, BenchmarkInfo, Planner
-from vlmx.core.settings import Settings
+from vlmx.core.settings import CacheMode, Settings
 from vlmx.reuse.planner import BlockPlanner
 from vlmx.store.disk import Store
 from vlmx.video.native import NativeRule
 from vlmx.video.sampler import Sampler
 
 Input = Literal["images", "video"]
-_RESIZES = {"letterbox": "bicubic letterbox on black", "crop": "bicubic centre crop", "native": "bicubic, whole blocks"}
-_ROOM_TO_THINK = 256
 _AUTOMATIC_BATCH_SIZE = 128
 _CLIPS_FOR_A_GPU = 16
 _VISUAL_TOKENS_A_BATCH = 2**15
 
 
+@runtime_checkable
+class LoadedModel(Protocol):
+    device: Any
+    dtype: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelParts:
+    placement: Placement
+    sampler: Sampler
+    encoder: Encoder | None
+    generator: Generator
+    context_tokens: int | None = None
+    notes: tuple[str, ...] = ()
+
+
 class LocalModel(PipelineBackend):
-    """A Qwen or SmolVLM2 model in this process. Weights load only if the store lacks an answer."""
+    """A Qwen or SmolVLM2 model in this process. Weights load only if the store lacks an answer.
+
+    `name` may also be a model that is already loaded, with its `processor`. It runs where and as it is.
+    """
 
     def __init__(
         self,
-        name: Vouched[str],
+        name: Vouched[str | LoadedModel],
+        processor: Vouched[Any] = None,
         *,
         revision: str | None = None,
+        adapter: Vouched[str | None] = None,
         device: Operational[str] = "auto",
+        device_map: Operational[Literal["auto"] | dict[str, str | int] | None] = None,
         dtype: Dtype = "auto",
+        quantization: Quantization | None = None,
         input: Input = "images",
         thinking: bool = False,
         batch_size: Operational[BatchSize] = "auto",
@@ -60,98 +83,147 @@ class LocalModel(PipelineBackend):
         check_batch_size(batch_size)
         require_choice("model.dtype", dtype, get_args(Dtype))
         require_choice("model.input", input, get_args(Input))
-        self._name, self._revision, self._device, self._dtype = name, revision, device, dtype
+        if quantization is not None:
+            require_choice("model.quantization", quantization, get_args(Quantization))
+        self._is_given = not isinstance(name, str | os.PathLike)
+        if self._is_given and (
+            revision or adapter or device_map or quantization or (device, dtype) != ("auto", "auto")
+        ):
+            raise UsageError("A model that is already loaded runs as it is. Leave out the arguments for loading one.")
+        if processor is not None and not self._is_given:
+            raise UsageError("model.processor goes with a model that is already loaded. Leave it out.")
+        self._name, self._processor, self._revision, self._adapter = name, processor, revision, adapter
+        self._device, self._device_map, self._dtype, self._quantization = device, device_map, dtype, quantization
         self._input, self._thinking, self._batch_size = input, thinking, batch_size
         self._placement: Placement | None = None
+        self._training: list[Any] = []
 
     def open(self, settings: Settings, benchmark: BenchmarkInfo, planner: Planner | None) -> BackendInfo:
-        mode = settings.cache_mode or "default"
-        settings = replace(settings, cache_mode=mode)
-        self._refuse_conflicts(settings)
+        settings = replace(settings, cache_mode=(mode := settings.cache_mode or self._default_mode(settings, planner)))
+        refuse_conflicts(settings, thinking=self._thinking)
+        self.close()
         store = Store.for_run(settings)
-        checkpoint = find_checkpoint(self._name, self._revision, store)
-        family = family_of(checkpoint)
-        if self._thinking and not _can_think(checkpoint):
-            raise UsageError(f"model.thinking=true, but {self._name} has no thinking mode. Leave it off.")
-        frame_size = frame_size_for(family, settings.frame_size)
-        format = InputFormat(
-            block_px=family.block_px,
-            frames_per_step=family.video_frames_per_step if self._input == "video" else 1,
-            as_video=self._input == "video",
-            tell_times=benchmark.task == "grounding",
-            thinking=self._thinking,
-        )
-        device = choose_device(self._device)
-        dtype = choose_dtype(self._dtype, device)
+        files = self._files(store)
+        if self._thinking and not files.base.can_think():
+            raise UsageError(f"model.thinking=true, but {files.base.source} has no thinking mode. Leave it off.")
         if mode == "sparse":
             store = Store(None)  # its times are the result, so nothing may be replayed
-        asked = self._batch_size if isinstance(self._batch_size, int) else None
-        one_at_a_time, batch_size = asked == 1 and dtype != "float32", asked or _AUTOMATIC_BATCH_SIZE
-        self._placement = placement = Placement(
-            checkpoint=checkpoint, device=device, dtype=dtype, format=format, one_at_a_time=one_at_a_time
-        )
+        parts = self._parts(files, settings, benchmark, store)
+        self._placement = placement = parts.placement
+        format, device = placement.format, placement.device
         # One clip keeps a CPU or a Mac busy, and more would only delay their rows.
-        clips = asked or (_CLIPS_FOR_A_GPU if device_kind(device) == "cuda" else 1)
-        pixels = _VISUAL_TOKENS_A_BATCH * format.block_px**2 * format.frames_per_step
-        own_rule = NativeRule(block_px=family.block_px)
-        if settings.fit == "native":
-            own_rule = native_rule(family, checkpoint, as_video=format.as_video)
-        sampler = Sampler.for_run(settings, benchmark.sampling, frame_size, own_rule)
-        self.close()
+        clips = _CLIPS_FOR_A_GPU if device_kind(device) == "cuda" and not format.is_generic else 1
         self._pipeline_setup = Setup(
             settings=settings,
             store=store,
             reader=ClipReader(store, settings.decode_timeout_s),
-            sampler=sampler,
-            encoder=LocalEncoder(placement),
-            generator=LocalGenerator(placement, batch_size),
+            sampler=parts.sampler,
+            encoder=parts.encoder,
+            generator=parts.generator,
             reference=StockGenerator(placement),
             planner=planner or BlockPlanner(),
-            batching=Batching(clips=clips, questions=batch_size, pixels=pixels),
+            batching=Batching(
+                clips=self._batch_size if isinstance(self._batch_size, int) else clips,
+                questions=self._questions_at_once,
+                pixels=_VISUAL_TOKENS_A_BATCH * format.block_px**2 * format.frames_per_step,
+            ),
             device=device,
-            context_tokens=family.context_tokens,
+            context_tokens=parts.context_tokens,
         )
-        sizing = asdict(sampler.native) if sampler.native else {"frame_size": frame_size}
-        identity = {
-            "model_type": family.model_type,
-            "model_revision": checkpoint.revision,
-            "device": device_kind(device),
-            "dtype": dtype,
-            "preprocessing": {"resize": _RESIZES[settings.fit], **sizing, **asdict(format)},
-        }
+        batch_size = 1 if format.is_generic else self._questions_at_once
         return BackendInfo(
             cache_mode=mode,
-            identity=identity,
-            environment={"model": checkpoint.source, "device_name": device_name(device), "batch_size": batch_size},
-            notes=(*self._notes(settings, planner), *_size_notes(family, sampler, settings)),
+            identity=_identity(placement, parts.sampler, settings),
+            environment={"model": files.base.source, "device_name": device_name(device), "batch_size": batch_size},
+            notes=(*mode_notes(settings, planner, thinking=self._thinking), *parts.notes),
             applies_control=True,
         )
+
+    def close(self) -> None:
+        super().close()
+        while self._training:
+            self._training.pop().training = True
+        if self._is_given and self._placement is not None:
+            from vlmx.backends.local.loading import unload
+
+            unload()  # or the user could not free their model
+            self._placement = None
 
     def check_device(self) -> str | None:
         return None if self._placement is None else compare_with_cpu(self._placement)
 
-    def _refuse_conflicts(self, settings: Settings) -> None:
-        mode, control = settings.cache_mode, settings.control
-        if control == "random_reuse" and mode in ("dense", "identity"):
-            raise UsageError(
-                f"control=random_reuse needs a plan, and cache_mode={mode} has none. Use cache_mode=default."
-            )
-        if control == "blind" and mode == "sparse":
-            raise UsageError("control=blind shows no frame for cache_mode=sparse to time. Use cache_mode=dense.")
-        if mode == "identity" and not settings.dense_reference:
-            raise UsageError("cache_mode=identity is a comparison of two arms. Leave out dense_reference=false.")
-        if self._thinking and settings.answer_mode == "option_logprobs":
-            raise UsageError(
-                "answer_mode=option_logprobs leaves no room for model.thinking=true. Turn one of them off."
-            )
+    @property
+    def _questions_at_once(self) -> int:
+        return self._batch_size if isinstance(self._batch_size, int) else _AUTOMATIC_BATCH_SIZE
 
-    def _notes(self, settings: Settings, planner: Planner | None) -> tuple[str, ...]:
-        notes = []
-        if planner is not None and settings.cache_mode in ("dense", "identity"):
-            notes.append(f"cache_mode={settings.cache_mode} bypasses the planner and its settings.")
-        if self._thinking and settings.max_tokens < _ROOM_TO_THINK:
-            notes.append(f"Thoughts count towards max_tokens={settings.max_tokens}, so most replies will be cut short.")
-        return tuple(notes)
+    def _default_mode(self, settings: Settings, planner: Planner | None) -> CacheMode:
+        return "default"
+
+    def _files(self, store: Store) -> ModelFiles:
+        if isinstance(self._name, str | os.PathLike):
+            return find_model(os.fspath(self._name), self._revision, self._adapter and os.fspath(self._adapter), store)
+        from vlmx.backends.local.given import given_model
+
+        given = given_model(self._name, self._processor)
+        self._training = [module for module in given.model.modules() if module.training]
+        given.model.eval()
+        return ModelFiles(given)
+
+    def _place(self, files: ModelFiles, format: InputFormat) -> Placement:
+        if self._quantization and files.saved_quantization:
+            raise UsageError(
+                f"{files.base.source} is already {files.saved_quantization}. Leave out model.quantization."
+            )
+        if isinstance(self._name, str | os.PathLike):
+            device = choose_device(self._device)
+            dtype = choose_dtype(self._dtype, device)
+        else:
+            device, dtype = str(self._name.device).replace("mps:0", "mps"), str(self._name.dtype).removeprefix("torch.")
+        spread = tuple(self._device_map.items()) if isinstance(self._device_map, dict) else self._device_map
+        placement = Placement(
+            files=files, device=device, dtype=dtype, format=format, quantization=self._quantization, device_map=spread
+        )
+        return replace(
+            placement, one_at_a_time=self._batch_size == 1 and (dtype != "float32" or placement.is_quantised)
+        )
+
+    def _parts(self, files: ModelFiles, settings: Settings, benchmark: BenchmarkInfo, store: Store) -> ModelParts:
+        family, as_video = family_of(files.base), self._input == "video"
+        format = InputFormat(
+            block_px=family.block_px,
+            frames_per_step=family.video_frames_per_step if as_video else 1,
+            as_video=as_video,
+            tell_times=benchmark.task == "grounding",
+            thinking=self._thinking,
+        )
+        own_rule = NativeRule(block_px=family.block_px)
+        if settings.fit == "native":
+            own_rule = native_rule(family, files.base, as_video=as_video)
+        sampler = Sampler.for_run(settings, benchmark.sampling, frame_size_for(family, settings.frame_size), own_rule)
+        placement = self._place(files, format)
+        return ModelParts(
+            placement=placement,
+            sampler=sampler,
+            encoder=LocalEncoder(placement),
+            generator=LocalGenerator(placement, self._questions_at_once),
+            context_tokens=family.context_tokens,
+            notes=tuple(_size_notes(family, sampler, settings)),
+        )
+
+
+def _identity(placement: Placement, sampler: Sampler, settings: Settings) -> dict[str, Any]:
+    files, adapter = placement.files, placement.files.adapter
+    format = {name: value for name, value in asdict(placement.format).items() if name != "is_generic"}
+    return {
+        "model_type": files.base.config().get("model_type"),
+        # Version 0.1 ignored an adapter beside the weights, so its runs of that folder are of another model.
+        "model_revision": files.base.revision + "+adapter" * bool(adapter and adapter.is_beside_base),
+        "adapter_revision": adapter and adapter.checkpoint.revision,
+        "quantization": placement.quantization or files.saved_quantization,
+        "device": device_kind(placement.device),
+        "dtype": placement.dtype,
+        "preprocessing": described_sizing(sampler, settings) | format,
+    }
 
 
 def _size_notes(family: Family, sampler: Sampler, settings: Settings) -> Iterator[str]:
@@ -165,9 +237,3 @@ def _size_notes(family: Family, sampler: Sampler, settings: Settings) -> Iterato
             yield f"Past {settings.total_pixels // size**2} frames, total_pixels takes the tower off its {trained} px."
     if size != family.default_frame_size:
         yield f"The tower was trained at {trained} px and runs at {size}, which can cost much of its accuracy."
-
-
-def _can_think(checkpoint: Checkpoint) -> bool:
-    files = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
-    template = next(filter(None, map(checkpoint.read, files)), "")
-    return "enable_thinking" in template or "<think>" in template

@@ -1,5 +1,6 @@
 """A request as tokens, cut after the last visual one, and generated tokens as a reply."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vlmx.backends.local.families.binding import Binding
+from vlmx.backends.local.families.binding import Binding, StockBinding
 from vlmx.backends.stages.controls import Shown
 from vlmx.backends.stages.model import Reply, Request
 from vlmx.core.errors import ItemError, UsageError
@@ -89,7 +90,7 @@ class Tokeniser:
         return Prefix(token_ids[is_kept], positions[..., is_kept], is_visual[is_kept], visual, int(positions.max()) + 1)
 
 
-def chat_text(binding: Binding, request: Request) -> str:
+def chat_text(binding: StockBinding, request: Request) -> str:
     text = binding.chat_text(request.prompt, request.shown)
     if opens_thought(text) and not binding.format.thinking:
         raise UsageError("This model's chat template always thinks. Set model.thinking=true, or use its Instruct twin.")
@@ -101,7 +102,7 @@ def chat_text(binding: Binding, request: Request) -> str:
     return text
 
 
-def as_reply(binding: Binding, request: Request, is_thinking: bool, done: Completion, prompt_length: int) -> Reply:
+def as_reply(binding: StockBinding, request: Request, is_thinking: bool, done: Completion, prompt_length: int) -> Reply:
     tokenizer, logits = binding.processor.tokenizer, done.first_logits if request.wants_logits else None
     counts = {"prompt_tokens": prompt_length, "completion_tokens": len(done.token_ids)}
     if request.labels:
@@ -119,8 +120,8 @@ def opens_thought(chat_text: str) -> bool:
     return chat_text.rstrip().endswith(_THOUGHT_OPENING)
 
 
-def check_length(binding: Binding, prompt_length: int, request: Request) -> None:
-    limit = binding.model.config.get_text_config().max_position_embeddings
+def check_length(binding: StockBinding, prompt_length: int, request: Request) -> None:
+    limit = getattr(binding.model.config.get_text_config(), "max_position_embeddings", math.inf)
     if prompt_length + request.max_tokens > limit:
         raise ItemError(
             f"The prompt's {prompt_length} tokens and {request.max_tokens} of reply pass the model's context of "

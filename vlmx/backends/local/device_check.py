@@ -18,11 +18,13 @@ from vlmx.reuse.accounting import source_steps
 # Of the first token's logits, relative to their spread. Half precision stays well inside; a broken kernel does not.
 _TOLERANCE = 0.15
 _BLOCKS_A_SIDE = 4
+_GENERIC_PX = 224
 
 
 def compare_with_cpu(placement: Placement) -> str:
+    """A generic model, which has no path of ours, makes the stock call on both."""
     format, device, dtype = placement.format, placement.device, placement.dtype
-    size = _BLOCKS_A_SIDE * format.block_px
+    size = _GENERIC_PX if format.is_generic else _BLOCKS_A_SIDE * format.block_px
     colours = np.random.default_rng(0).integers(0, 256, (2, 2, 2, 3), dtype=np.uint8)
     frames = tuple(colours.repeat(size // 2, axis=1).repeat(size // 2, axis=2))
     shown = Shown(
@@ -35,16 +37,24 @@ def compare_with_cpu(placement: Placement) -> str:
     )
     # A model chosen to fill a GPU in half precision may not fit in memory in full.
     reference_dtype = "float32" if device == "cpu" or dtype == "float32" else "bfloat16"
-    expected = _logits(StockGenerator(replace(placement, device="cpu", dtype=reference_dtype)), shown, shown)
-    encoder, steps = LocalEncoder(placement), shown.steps(format.frames_per_step)
-    fresh = np.ones((len(steps), _BLOCKS_A_SIDE, _BLOCKS_A_SIDE), dtype=bool)
-    embeddings = encoder.stack(encoder.encode([Step([frames[frame] for frame in step], fresh[0]) for step in steps]))
-    visual = Visual(embeddings=embeddings, grid=fresh.shape[1:], times_s=(), sources=source_steps(fresh), kept=fresh)
-    distance = float((_logits(LocalGenerator(placement, 2), shown, visual) - expected).std() / expected.std())
+    expected = _logits(
+        StockGenerator(replace(placement, device="cpu", dtype=reference_dtype, device_map=None)), shown, shown
+    )
+    found = _logits(StockGenerator(placement), shown, shown) if format.is_generic else _our_logits(placement, shown)
+    distance = float((found - expected).std() / expected.std())
     finding = f"{device} in {dtype} differs by {distance:.2%} from the stock call on cpu in {reference_dtype}"
     if distance > _TOLERANCE:
         raise ItemError(f"{finding}, which is too much to trust. Try model.dtype=float32, or another model.device.")
     return f"{finding}, within the {_TOLERANCE:.0%} allowed."
+
+
+def _our_logits(placement: Placement, shown: Shown) -> NDArray[np.float32]:
+    format, frames = placement.format, shown.pixels or ()
+    encoder, steps = LocalEncoder(placement), shown.steps(format.frames_per_step)
+    fresh = np.ones((len(steps), _BLOCKS_A_SIDE, _BLOCKS_A_SIDE), dtype=bool)
+    embeddings = encoder.stack(encoder.encode([Step([frames[frame] for frame in step], fresh[0]) for step in steps]))
+    visual = Visual(embeddings=embeddings, grid=fresh.shape[1:], times_s=(), sources=source_steps(fresh), kept=fresh)
+    return _logits(LocalGenerator(placement, 2), shown, visual)
 
 
 def _logits(generator: Generator, shown: Shown, visual: Visual | Shown) -> NDArray[np.float32]:

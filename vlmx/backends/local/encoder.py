@@ -21,7 +21,7 @@ _VALUES_A_PASS = {"cuda": 2**27, "mps": 2**25, "cpu": 2**25}
 class LocalEncoder:
     def __init__(self, placement: Placement) -> None:
         self._placement, format = placement, placement.format
-        self.key = content_key(placement.key, format.as_video)
+        self.key = content_key(placement.tower_key, format.as_video)
         self.block_px, self.frames_per_step = format.block_px, format.frames_per_step
         self.keeps_clips_apart = placement.one_at_a_time
         self._values_a_pass = _VALUES_A_PASS[device_kind(placement.device)]
@@ -51,7 +51,7 @@ class LocalEncoder:
                     self._values_a_pass = _VALUES_A_PASS[device_kind(self._placement.device)]  # smaller frames may fit
                     raise
                 self._values_a_pass = len(part) // 2 * tower.values_a_step
-        self._placement.checkpoint.watch.require_unchanged()
+        self._placement.files.require_unchanged()
         return features
 
     def stack(self, features: Sequence["torch.Tensor"]) -> "torch.Tensor":

@@ -116,7 +116,7 @@ class LocalGenerator:
         except OutOfMemory:
             self._too_many_tokens = min(self._too_many_tokens, tokens if len(batch) > 1 else math.inf)
             raise
-        self._placement.checkpoint.watch.require_unchanged()
+        self._placement.files.require_unchanged()
         replies, prefilled = [], sum(map(len, prefixes)) or 1
         for prefix, members in groupby(zip(batch, completions, strict=True), lambda pair: pair[0].prefix):
             for number, (turn, completion) in enumerate(members):

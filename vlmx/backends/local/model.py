@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import TYPE_CHECKING
+from typing import Any, Literal
 
-from vlmx.backends.checkpoint import Checkpoint
 from vlmx.backends.device import device_kind
+from vlmx.backends.local.files import ModelFiles
 
-if TYPE_CHECKING:
-    from vlmx.backends.local.families.binding import Binding
+Quantization = Literal["int8", "int4"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,26 +20,41 @@ class InputFormat:
     tell_times: bool
     """The answer is a time, so frames that carry none get it in words."""
     thinking: bool
+    is_generic: bool = False
+    """The model is driven only through the calls that all of transformers' have."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """A checkpoint on a device."""
+    """A model's files on a device."""
 
-    checkpoint: Checkpoint
+    files: ModelFiles
     device: str
     dtype: str
     format: InputFormat
+    quantization: Quantization | None = None
+    device_map: Literal["auto"] | tuple[tuple[str, str | int], ...] | None = None
     one_at_a_time: bool = False
-    """In half precision, rounding depends on what shares a batch. This gives every item the batch of one."""
+    """Outside plain float32, rounding depends on what shares a batch. This gives every item the batch of one."""
 
     @property
-    def key(self) -> tuple[str | bool, ...]:
-        """The weights and the arithmetic, for store keys."""
-        libraries = (version("torch"), version("transformers"))
-        return self.checkpoint.revision, device_kind(self.device), self.dtype, self.one_at_a_time, *libraries
+    def is_quantised(self) -> bool:
+        return bool(self.quantization or self.files.saved_quantization)
 
-    def binding(self) -> "Binding":
+    @property
+    def tower_key(self) -> tuple[Any, ...]:
+        """The weights and the arithmetic behind the features, for store keys."""
+        adapter, libraries = self.files.adapter, (version("torch"), version("transformers"))
+        weights = (self.files.base.revision, adapter.checkpoint.revision if adapter and adapter.touches_tower else None)
+        return *weights, device_kind(self.device), self.dtype, self.one_at_a_time, *libraries
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """The same for replies."""
+        return *self.tower_key, self.files.adapter and self.files.adapter.checkpoint.revision, self.quantization
+
+    def binding(self) -> Any:
+        """A `Binding`, or for a generic format a `GenericBinding`."""
         from vlmx.backends.local.loading import load_binding
 
         return load_binding(self)

@@ -59,6 +59,13 @@ class Tower(ABC):
         return 0, len(self.order)
 
 
+def as_product(convolution: Any, patches: torch.Tensor) -> torch.Tensor:
+    """A convolution on [blocks, patches, *kernel]. As a matrix product it is many times faster on a GPU."""
+    if isinstance(convolution, torch.nn.Conv2d | torch.nn.Conv3d):
+        return torch.nn.functional.linear(patches.flatten(2), convolution.weight.flatten(1), convolution.bias)
+    return convolution(patches.flatten(0, 1)).view(*patches.shape[:2], -1)  # an adapter has wrapped it
+
+
 @dataclass(frozen=True)
 class LastStep:
     """What a pass hands to the next when a clip is cut between them. Blocks are in the order of work."""

@@ -1,4 +1,4 @@
-"""transformers' own processor and `generate`, on pixels: the reference that our own path is held to."""
+"""transformers' own processor and `generate`: the reference for our own path, and the way to any other model."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -16,7 +16,7 @@ from vlmx.store.disk import content_key
 if TYPE_CHECKING:
     import torch
 
-    from vlmx.backends.local.families.binding import Binding
+    from vlmx.backends.local.families.binding import StockBinding
 
 _FLOAT32_TOLERANCE = {"cpu": 2e-3, "accelerator": 5e-2}  # a GPU may convolve in TF32
 _ROUNDINGS_ALLOWED = 3
@@ -27,8 +27,9 @@ class StockGenerator:
 
     is_replayable = True
 
-    def __init__(self, placement: Placement) -> None:
-        self._placement = placement
+    def __init__(self, placement: Placement, grid: Mapping[str, Any] | None = None) -> None:
+        """`grid` says how a generic model takes features, if it is to be given any."""
+        self._placement, self._grid = placement, grid or {}
         self.key = content_key("stock", placement.key, asdict(placement.format))
 
     def generate(
@@ -36,34 +37,44 @@ class StockGenerator:
     ) -> Iterator[tuple[Request, Reply | Exception]]:
         tolerances: dict[str, float] = {}
         for request in requests:
-            shown = visuals[request.visual_key]
-            assert isinstance(shown, Shown)
             try:
                 with out_of_memory_as_item_error(self._placement.device):
-                    result: Reply | Exception = self._reply(replace(request, shown=shown), tolerances)
+                    result: Reply | Exception = self._reply(request, visuals[request.visual_key], tolerances)
             except Exception as error:
                 result = error
             yield request, result
 
-    def _reply(self, request: Request, tolerances: dict[str, float]) -> Reply:
+    def _reply(self, request: Request, visual: Visual | Shown, tolerances: dict[str, float]) -> Reply:
         from vlmx.backends.local import chat
 
         binding, timing = self._placement.binding(), Timing()
         with timed(timing, "generate"):
             text = chat.chat_text(binding, request)
-            inputs = binding.stock_inputs(text, request.shown, _metadata(request.shown))
+            inputs = self._inputs(binding, text, request.shown, visual)
             token_ids = inputs["input_ids"][0]
             chat.check_length(binding, len(token_ids), request)
             new_ids, logits = _generate(binding, inputs, request.max_tokens, request.decoding)
         if not logits.isfinite().all():
             raise chat.not_finite()
-        if request.wants_logits and request.visual_key not in tolerances:
-            tolerances[request.visual_key] = _tolerance(binding, inputs, logits[0])
-        self._placement.checkpoint.watch.require_unchanged()
+        if request.wants_logits and isinstance(visual, Shown) and request.visual_key not in tolerances:
+            tolerances[request.visual_key] = _tolerance(binding, inputs, logits[0], self._placement.is_quantised)
+        self._placement.files.require_unchanged()
         done = chat.Completion(new_ids, logits[0].cpu().numpy())
-        visual_tokens = int((token_ids == binding.processor.tokenizer.convert_tokens_to_ids(binding.placeholder)).sum())
+        placeholders = [getattr(binding.model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
+        visual_tokens = sum(int((token_ids == token_id).sum()) for token_id in set(placeholders) - {None})
         reply = chat.as_reply(binding, request, chat.opens_thought(text), done, len(token_ids))
         return replace(reply, timing=timing, visual_tokens=visual_tokens, tolerance=tolerances.get(request.visual_key))
+
+    def _inputs(self, binding: Any, text: str, shown: Shown, visual: Visual | Shown) -> Any:
+        if isinstance(visual, Shown):
+            return binding.stock_inputs(text, visual, _metadata(visual))
+        from vlmx.backends.local.sequences import visual_tokens
+
+        # The processor counts placeholders from pixels, of which it needs only the shape.
+        blank = replace(shown, pixels=(np.zeros((*shown.shape, 3), np.uint8),) * len(shown.frame_ids))
+        features = visual_tokens(visual)[:, 0].unflatten(0, (len(visual.kept), -1))
+        inputs = binding.stock_inputs(text, blank, binding.video_metadata(shown))
+        return binding.with_features(inputs, features, self._grid["modality"], self._grid["form"])
 
 
 def _metadata(shown: Shown) -> Any:
@@ -105,7 +116,7 @@ def _rules(decoding: Decoding, prompt_length: int) -> list[Any]:
 
 
 def _generate(
-    binding: "Binding", inputs: Mapping[str, Any], max_tokens: int, decoding: Decoding
+    binding: "StockBinding", inputs: Mapping[str, Any], max_tokens: int, decoding: Decoding
 ) -> tuple[list[int], "torch.Tensor"]:
     """The new tokens, and their logits as [tokens, vocabulary]."""
     import torch
@@ -123,19 +134,20 @@ def _generate(
         return_dict_in_generate=True,
         output_logits=True,
     )
-    return output.sequences[0, inputs["input_ids"].shape[1] :].tolist(), torch.cat(output.logits).float()
+    return output.sequences[0, -len(output.logits) :].tolist(), torch.cat(output.logits).float()
 
 
-def _tolerance(binding: "Binding", inputs: Mapping[str, Any], logits: "torch.Tensor") -> float:
-    """In half precision, a multiple of what rounding does to this very model on this very input.
+def _tolerance(binding: "StockBinding", inputs: Mapping[str, Any], logits: "torch.Tensor", is_quantised: bool) -> float:
+    """In half precision or quantised, a multiple of what rounding does to this very model on this very input.
 
     That is measured by moving each pixel and each word's embedding by one rounding, and making the same call again.
     """
     import torch
 
-    if (dtype := binding.model.dtype) == torch.float32:
+    if (dtype := binding.model.dtype) == torch.float32 and not is_quantised:
         return _FLOAT32_TOLERANCE["cpu" if binding.device.type == "cpu" else "accelerator"]
-    draws, step = torch.Generator().manual_seed(0), torch.finfo(dtype).eps
+    # Quantised kernels work in half precision, or round their inputs further still.
+    draws, step = torch.Generator().manual_seed(0), torch.finfo(torch.float16 if dtype == torch.float32 else dtype).eps
 
     def nudged(values: torch.Tensor) -> torch.Tensor:
         factors = 1 + step * (2 * torch.rand(values.shape, generator=draws) - 1)

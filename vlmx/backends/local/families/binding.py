@@ -18,29 +18,92 @@ from vlmx.core.errors import ItemError, UsageError
 from vlmx.core.records import Prompt, View
 
 
-class Binding(ABC):
-    """Joins a loaded model and its processor to one input format."""
-
-    is_recurrent = False
+class StockBinding:
+    """Joins a loaded model and its processor to one input format, as far as the library's own calls need."""
 
     def __init__(self, model: Any, processor: Any, format: InputFormat) -> None:
         self.model, self.processor, self.format = model, processor, format
-        if self.block_px() != format.block_px:
-            raise UsageError(
-                f"The model's blocks are {self.block_px()} px, but its config.json implies {format.block_px} px. "
-                "Save the model again with this version of transformers."
-            )
+        self.is_ours = True
+        """False for a model that a user's program loaded, and may go on to train or save."""
         self.device: torch.device = model.device
-        self.text_model = model.get_decoder()
-        pictures = processor.video_processor if format.as_video else processor.image_processor
-        self.normaliser = Normaliser.like(pictures, self.device, model.dtype)
-        self.tower = lru_cache(maxsize=8)(self.new_tower)
         # Qwen2.5-VL ships a penalty, and `generate` applies it to greedy decoding too.
         self.repetition_penalty = float(model.generation_config.repetition_penalty or 1.0)
         # A config may list only the end of a document, while the tokenizer knows the end of a turn.
         configured = model.generation_config.eos_token_id
         stop_ids = {*(configured if isinstance(configured, list) else [configured]), processor.tokenizer.eos_token_id}
         self.stop_ids: set[int] = stop_ids - {None}
+
+    def processor_for(self, shown: Shown) -> Any:
+        return self.processor
+
+    def pixel_options(self, shown: Shown) -> dict[str, Any]:
+        # Frames are already whole blocks, and resizing them again would move the blocks.
+        options = {"do_resize": False, "input_data_format": "channels_last"}
+        return options | ({"do_sample_frames": False} if self.format.as_video else {})
+
+    def video_preamble(self, view: View) -> str:
+        return ""
+
+    def chat_text(self, prompt: Prompt, shown: Shown) -> str:
+        """The whole prompt, with one placeholder an image or video."""
+        for token in self.processor.all_special_multimodal_tokens:
+            if any(token in words for words in (prompt.text, prompt.system or "", prompt.reply_prefix)):
+                raise ItemError(f"The prompt holds {token}, which this model reads as a picture. Remove it.")
+        user = {"role": "user", "content": [*self._visual_parts(shown.view), _text_part(prompt.text)]}
+        system = [] if prompt.system is None else [{"role": "system", "content": [_text_part(prompt.system)]}]
+        text: str = self.processor.apply_chat_template(
+            [*system, user], add_generation_prompt=True, enable_thinking=self.format.thinking
+        )
+        return text + prompt.reply_prefix
+
+    def stock_inputs(self, text: str, shown: Shown, metadata: Any) -> Any:
+        """The processor's own output for the prompt and the pixels."""
+        media: dict[str, Any] = {}
+        if shown.pixels and self.format.as_video:
+            media = {"videos": [np.array(shown.pixels)], "video_metadata": [metadata]}
+        elif shown.pixels:
+            media = {"images": [list(shown.pixels)]}
+        options = self.pixel_options(shown) if media else {}
+        if (start := self.processor.tokenizer.bos_token) and text.startswith(start):
+            options["add_special_tokens"] = False  # the template has written it
+        inputs = self.processor_for(shown)(text=[text], return_tensors="pt", **media, **options)
+        return inputs.to(self.device, self.model.dtype) if self.format.is_generic else inputs.to(self.device)
+
+    def video_metadata(self, shown: Shown) -> Any:
+        told = shown.numbering
+        numbers = list(told.numbers)
+        return VideoMetadata(
+            total_num_frames=told.total, fps=told.fps, duration=shown.duration_s, frames_indices=numbers
+        )
+
+    def _visual_parts(self, view: View) -> list[dict[str, str]]:
+        if self.format.as_video and view.frame_times_s:
+            preamble = self.video_preamble(view)
+            return [*([_text_part(preamble)] if preamble else []), {"type": "video"}]
+        parts = []
+        for time_s in view.frame_times_s:
+            if self.format.tell_times:
+                parts.append(_text_part(frame_label(time_s)))
+            parts.append({"type": "image"})
+        return parts
+
+
+class Binding(StockBinding, ABC):
+    """A family that vlmx takes apart, so that it can batch, keep prefixes and skip blocks."""
+
+    is_recurrent = False
+
+    def __init__(self, model: Any, processor: Any, format: InputFormat) -> None:
+        super().__init__(model, processor, format)
+        if self.block_px() != format.block_px:
+            raise UsageError(
+                f"The model's blocks are {self.block_px()} px, but its config.json implies {format.block_px} px. "
+                "Save the model again with this version of transformers."
+            )
+        self.text_model = model.get_decoder()
+        pictures = processor.video_processor if format.as_video else processor.image_processor
+        self.normaliser = Normaliser.like(pictures, self.device, model.dtype)
+        self.tower = lru_cache(maxsize=8)(self.new_tower)
 
     @abstractmethod
     def block_px(self) -> int: ...
@@ -73,29 +136,6 @@ class Binding(ABC):
         """Around a call whose rows are padded on the right, for layers that no mask can tell to skip it."""
         return nullcontext()
 
-    def processor_for(self, shown: Shown) -> Any:
-        return self.processor
-
-    def pixel_options(self, shown: Shown) -> dict[str, Any]:
-        # Frames are already whole blocks, and resizing them again would move the blocks.
-        options = {"do_resize": False, "input_data_format": "channels_last"}
-        return options | ({"do_sample_frames": False} if self.format.as_video else {})
-
-    def video_preamble(self, view: View) -> str:
-        return ""
-
-    def chat_text(self, prompt: Prompt, shown: Shown) -> str:
-        """The whole prompt, with one placeholder an image or video."""
-        for token in self.processor.all_special_multimodal_tokens:
-            if any(token in words for words in (prompt.text, prompt.system or "", prompt.reply_prefix)):
-                raise ItemError(f"The prompt holds {token}, which this model reads as a picture. Remove it.")
-        user = {"role": "user", "content": [*self._visual_parts(shown.view), _text_part(prompt.text)]}
-        system = [] if prompt.system is None else [{"role": "system", "content": [_text_part(prompt.system)]}]
-        text: str = self.processor.apply_chat_template(
-            [*system, user], add_generation_prompt=True, enable_thinking=self.format.thinking
-        )
-        return text + prompt.reply_prefix
-
     def expanded(self, text: str, shown: Shown) -> str:
         """With a placeholder for each visual token, as the processor writes them, but without the pixels."""
         processor, layout = self.processor_for(shown), self.layout(shown)
@@ -105,34 +145,6 @@ class Binding(ABC):
             replacements = {"images_replacements": [processor.replace_image_token(layout, 0)] * len(shown.frame_ids)}
         (text,), _ = processor.get_text_with_replacements([text], **replacements)
         return text
-
-    def stock_inputs(self, text: str, shown: Shown, metadata: Any) -> Any:
-        """The processor's own output for the prompt and the pixels."""
-        media: dict[str, Any] = {}
-        if shown.pixels and self.format.as_video:
-            media = {"videos": [np.array(shown.pixels)], "video_metadata": [metadata]}
-        elif shown.pixels:
-            media = {"images": [list(shown.pixels)]}
-        options = self.pixel_options(shown) if media else {}
-        return self.processor_for(shown)(text=[text], return_tensors="pt", **media, **options).to(self.device)
-
-    def video_metadata(self, shown: Shown) -> Any:
-        told = shown.numbering
-        numbers = list(told.numbers)
-        return VideoMetadata(
-            total_num_frames=told.total, fps=told.fps, duration=shown.duration_s, frames_indices=numbers
-        )
-
-    def _visual_parts(self, view: View) -> list[dict[str, str]]:
-        if self.format.as_video and view.frame_times_s:
-            preamble = self.video_preamble(view)
-            return [*([_text_part(preamble)] if preamble else []), {"type": "video"}]
-        parts = []
-        for time_s in view.frame_times_s:
-            if self.format.tell_times:
-                parts.append(_text_part(frame_label(time_s)))
-            parts.append({"type": "image"})
-        return parts
 
 
 def _text_part(text: str) -> dict[str, str]:

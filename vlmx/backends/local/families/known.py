@@ -52,7 +52,8 @@ def family_of(checkpoint: Checkpoint) -> Family:
         )
     raise UsageError(
         f"model.name={checkpoint.source} is a {model_type} model, which the local backend cannot take apart. "
-        "Give a Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3.5 or SmolVLM2 model, or serve this one and use model=vllm."
+        "Give a Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3.5 or SmolVLM2 model, or use model=hf."
+        " A served one takes model=vllm."
     )
 
 

@@ -88,7 +88,7 @@ class Qwen25Binding(_QwenBinding):
     """Qwen2.5-VL, whose video has no timestamps: positions advance from 0 by one fixed gap."""
 
     def new_tower(self, grid: tuple[int, ...]) -> Tower:
-        return Qwen25Tower(self.model.model.visual, self._patches(grid))
+        return Qwen25Tower(self.model.model.visual, self._patches(grid), may_widen=self.is_ours)
 
     def layout(self, shown: Shown) -> dict[str, Any]:
         if not self.format.as_video:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from transformers import vision_utils
 from transformers.models.qwen3_vl.modeling_qwen3_vl import apply_rotary_pos_emb_vision
 
-from vlmx.backends.local.sparse import Tower
+from vlmx.backends.local.sparse import Tower, as_product
 
 _FAST_WIDTH = 64
 
@@ -21,14 +21,11 @@ class _QwenTower(Tower):
         self._cos, self._sin = (part.unflatten(0, (-1, self._per_block)) for part in rotations)
 
     def embed(self, tiles: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
-        """The convolution's steps do not overlap, so it is a matrix product, which is many times faster on a GPU."""
-        convolution, merged = self._visual.patch_embed.proj, self._visual.spatial_merge_size
-        frames, px, _ = convolution.kernel_size
-        patches = tiles.unflatten(3, (merged, px)).unflatten(2, (merged, px)).permute(0, 2, 4, 6, 1, 3, 5)
-        patches = patches.expand(-1, -1, -1, -1, frames, -1, -1)  # an image stands for both frames of a pair
-        return F.linear(
-            patches.reshape(len(tiles), self._per_block, -1), convolution.weight.flatten(1), convolution.bias
-        )
+        embed, merged = self._visual.patch_embed, self._visual.spatial_merge_size
+        cut = (merged, embed.patch_size)
+        patches = tiles.unflatten(3, cut).unflatten(2, cut).permute(0, 2, 4, 6, 1, 3, 5)
+        patches = patches.expand(-1, -1, -1, -1, embed.temporal_patch_size, -1, -1)  # an image stands for a pair
+        return as_product(embed.proj, patches.flatten(1, 2))
 
     def places(self, blocks: torch.Tensor) -> Any:
         return self._cos[blocks], self._sin[blocks]
@@ -39,7 +36,10 @@ class _QwenTower(Tower):
 
     def finish(self, layer: Any, hidden: torch.Tensor, attended: torch.Tensor) -> torch.Tensor:
         hidden = hidden + layer.attn.proj(attended)
-        return hidden + layer.mlp(layer.norm2(hidden))
+        return hidden + self.feed_forward(layer.mlp, layer.norm2(hidden))
+
+    def feed_forward(self, mlp: Any, hidden: torch.Tensor) -> torch.Tensor:
+        return mlp(hidden)
 
     def merge(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._visual.merger(hidden.flatten(0, 1))
@@ -55,14 +55,20 @@ class Qwen2Tower(_QwenTower):
 class Qwen25Tower(_QwenTower):
     """Most layers attend within windows, so blocks are worked on window by window."""
 
-    def __init__(self, visual: Any, grid: torch.Tensor) -> None:
+    def __init__(self, visual: Any, grid: torch.Tensor, *, may_widen: bool = True) -> None:
         order, patch_edges = vision_utils.get_vision_window_index(
             grid, visual.spatial_merge_size, visual.window_size, visual.patch_size
         )
         super().__init__(visual, grid, order)
         self._window_edges = tuple((patch_edges // self._per_block).tolist())
-        for layer in visual.blocks:
-            _widen(layer.mlp)
+        self._widened = {layer.mlp: _widened(layer.mlp) if may_widen else None for layer in visual.blocks}
+
+    def feed_forward(self, mlp: Any, hidden: torch.Tensor) -> torch.Tensor:
+        if (weights := self._widened[mlp]) is None:
+            return mlp(hidden)
+        gate, gate_bias, up, up_bias, down = weights
+        inner = mlp.act_fn(F.linear(hidden, gate, gate_bias)) * F.linear(hidden, up, up_bias)
+        return F.linear(inner, down, mlp.down_proj.bias)
 
     def window_edges(self, depth: int) -> tuple[int, ...]:
         return super().window_edges(depth) if depth in self._visual.fullatt_block_indexes else self._window_edges
@@ -92,13 +98,18 @@ class Qwen3Tower(Qwen2Tower):
         return self._deepstack[depth](hidden.flatten(0, 1)) if depth in self._deepstack else None
 
 
-def _widen(mlp: Any) -> None:
-    """The published width of 3,420 keeps a GPU off its fast kernels. Zeros widen it, and change no result."""
-    if mlp.down_proj.in_features % 8 == 0:
-        return
-    extra = -mlp.down_proj.in_features % _FAST_WIDTH
-    for linear in (mlp.gate_proj, mlp.up_proj):
-        linear.weight.data, linear.bias.data = F.pad(linear.weight, (0, 0, 0, extra)), F.pad(linear.bias, (0, extra))
-        linear.out_features += extra
-    mlp.down_proj.weight.data = F.pad(mlp.down_proj.weight, (0, extra))
-    mlp.down_proj.in_features += extra
+def _widened(mlp: Any) -> list[torch.Tensor] | None:
+    """The published width of 3,420 keeps a GPU off its fast kernels. Zeros widen it, and change no result.
+
+    The module's weights become views of the wider ones, so it keeps its shape and no memory is spent.
+    """
+    gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    if any(type(linear) is not torch.nn.Linear for linear in (gate, up, down)) or (width := down.in_features) % 8 == 0:
+        return None
+    if not hasattr(mlp, "widened"):
+        extra, narrow = -width % _FAST_WIDTH, (gate.weight, gate.bias, up.weight, up.bias)
+        mlp.widened = [F.pad(weight.data, (0, 0) * (weight.ndim - 1) + (0, extra)) for weight in narrow]
+        mlp.widened.append(F.pad(down.weight.data, (0, extra)))
+        for weight, wide in zip((*narrow, down.weight), mlp.widened, strict=True):
+            weight.data = wide[tuple(map(slice, weight.shape))]
+    return list(mlp.widened)

@@ -4,10 +4,9 @@ import copy
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from vlmx.backends.local.families.binding import Binding
-from vlmx.backends.local.sparse import Tower
+from vlmx.backends.local.sparse import Tower, as_product
 from vlmx.backends.stages.controls import Shown
 
 
@@ -53,8 +52,8 @@ class SmolVLMTower(Tower):
 
     def embed(self, tiles: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
         embeddings, cut = self._vision.embeddings, (self._per_side, -1)
-        patches = tiles[:, 0].unflatten(2, cut).unflatten(1, cut).permute(0, 1, 3, 5, 2, 4).flatten(3).flatten(1, 2)
-        hidden = F.linear(patches, embeddings.patch_embedding.weight.flatten(1), embeddings.patch_embedding.bias)
+        patches = tiles[:, 0].unflatten(2, cut).unflatten(1, cut).permute(0, 1, 3, 5, 2, 4).flatten(1, 2)
+        hidden = as_product(embeddings.patch_embedding, patches)
         return hidden + embeddings.position_embedding(self._position_ids[blocks])
 
     def project(self, layer: Any, hidden: torch.Tensor, places: Any) -> tuple[torch.Tensor, ...]:

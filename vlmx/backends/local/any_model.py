@@ -1,0 +1,95 @@
+"""`model=hf`: any image-text-to-text checkpoint of transformers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from vlmx.backends.device import out_of_memory_as_item_error
+from vlmx.backends.local.backend import LocalModel, ModelParts
+from vlmx.backends.local.encoder import LocalEncoder
+from vlmx.backends.local.files import ModelFiles
+from vlmx.backends.local.model import InputFormat, Placement
+from vlmx.backends.local.stock import StockGenerator
+from vlmx.backends.stages.model import Step
+from vlmx.core.errors import UsageError
+from vlmx.core.protocols import BenchmarkInfo, Planner
+from vlmx.core.settings import CacheMode, Settings
+from vlmx.store.disk import Store, content_key
+from vlmx.video.native import NativeRule
+from vlmx.video.sampler import Sampler
+
+if TYPE_CHECKING:
+    import torch
+
+_FRAME_SIZE = 448  # for a tower that names no size of its own
+_FRAMES_A_PASS = 16
+_GRIDS_VERSION = 1
+
+
+class HfModel(LocalModel):
+    """Its own processor and `generate`, a question at a time. Where its features form a grid, they can be reused."""
+
+    def _default_mode(self, settings: Settings, planner: Planner | None) -> CacheMode:
+        return "dense" if planner is None and settings.control != "random_reuse" else "default"
+
+    def _parts(self, files: ModelFiles, settings: Settings, benchmark: BenchmarkInfo, store: Store) -> ModelParts:
+        own_size = files.base.config().get("vision_config", {}).get("image_size") or _FRAME_SIZE
+        size = settings.frame_size or (own_size if isinstance(own_size, int) else max(own_size))
+        format = InputFormat(
+            block_px=1,
+            frames_per_step=1,
+            as_video=self._input == "video",
+            tell_times=benchmark.task == "grounding",
+            thinking=self._thinking,
+            is_generic=True,
+        )
+        placement, mode = self._place(files, format), settings.cache_mode
+        if mode not in ("dense", "identity", "default"):
+            raise UsageError(
+                f"cache_mode={mode} needs a tower that vlmx can take apart, which model=hf has not. "
+                "Use cache_mode=dense or default."
+            )
+        needs_grid = settings.fit != "native" and (mode != "dense" or store.root is not None)
+        grid = _grid(placement, size, store) if needs_grid else {}
+        if mode != "dense" and not (grid and size % grid["side"] == 0):
+            why = (
+                f"frame_size={size} is no multiple of its {grid['side']} tokens a side"
+                if grid
+                else "its features do not"
+            )
+            why = "with fit=native its processor chooses their shape" if settings.fit == "native" else why
+            raise UsageError(
+                f"cache_mode={mode} needs features that form a grid and can be handed back to the model, and for "
+                f"{files.base.source} with model.input={self._input}, {why}. Use cache_mode=dense."
+            )
+        has_grid = bool(grid) and size % grid["side"] == 0
+        return ModelParts(
+            placement=placement,
+            sampler=Sampler.for_run(settings, benchmark.sampling, size, NativeRule(block_px=1)),
+            encoder=_GenericEncoder(placement, size // grid["side"]) if has_grid else None,
+            generator=StockGenerator(placement, grid),
+        )
+
+
+class _GenericEncoder(LocalEncoder):
+    def __init__(self, placement: Placement, block_px: int) -> None:
+        super().__init__(placement)
+        self.key, self.block_px = content_key(self.key, "generic"), block_px
+
+    def encode(self, steps: Sequence[Step]) -> list["torch.Tensor"]:
+        features: list[torch.Tensor] = []
+        for first in range(0, len(steps), _FRAMES_A_PASS):
+            frames = [step.pixels[0] for step in steps[first : first + _FRAMES_A_PASS]]
+            with out_of_memory_as_item_error(self._placement.device):
+                features += self._placement.binding().features(frames)[:, None].unbind()
+        self._placement.files.require_unchanged()
+        return features
+
+
+def _grid(placement: Placement, size: int, store: Store) -> dict[str, Any]:
+    """Kept in the store, so that a warm run loads no weights."""
+    placement = replace(placement, format=replace(placement.format, tell_times=False, thinking=False))
+    key = content_key(_GRIDS_VERSION, placement.tower_key, placement.format.as_video, size)
+    if (grid := store.get_json("grids", key)) is None:
+        store.put_json("grids", key, grid := placement.binding().grid(size))
+    return dict(grid)
