@@ -93,7 +93,7 @@ def test_identity_passes_rounding_and_notices_lost_tokens(tiny_model, tmp_path, 
         ()
     ] * 3
     tokens = sequences.visual_tokens
-    monkeypatch.setattr(sequences, "visual_tokens", lambda visual: tokens(visual).index_fill(0, torch.arange(16), 0))
+    monkeypatch.setattr(sequences, "visual_tokens", lambda visual: tokens(visual).index_fill(0, torch.arange(64), 0))
     for outcome in ask(model, clip, tmp_path, cache_mode="identity", **settings).values():
         assert outcome.details["logit_difference"] > outcome.details["logit_tolerance"]
         assert "computed differently" in outcome.warnings[0] and not outcome.answer_cache_hit

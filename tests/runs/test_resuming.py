@@ -12,7 +12,7 @@ import yaml
 import vlmx
 from tests.support import miniatures
 from tests.support.scripted import choice_row, write_table
-from tests.support.small_runs import ANYWHERE, rows_of
+from tests.support.small_runs import ANYWHERE, REPOSITORY, rows_of
 from vlmx.analysis.comparison import compare_runs
 from vlmx.analysis.entries import read_entries
 from vlmx.analysis.policy.choosing import Rule, choose_policy
@@ -258,7 +258,7 @@ def test_python_and_the_command_line_resume_each_other(run, call):
 
 
 def test_the_default_planners_file_is_the_default_planner():
-    written = yaml.safe_load((Path(vlmx.__file__).parent / "conf/planner/default.yaml").read_text())
+    written = yaml.safe_load((REPOSITORY / "conf/planner/default.yaml").read_text())
     del written["_target_"]
     assert vlmx.BlockPlanner(**written | {"reuse_classes": tuple(written["reuse_classes"])}) == vlmx.BlockPlanner()
 

@@ -46,6 +46,7 @@ class Recorder:
         self._folder, self._tally, self._streak = folder, tally, _Streak(failed_before)
         self.stop_reason: str | None = INTERRUPTED
         self.refusal: UsageError | None = None
+        (folder / RESULTS).touch()
 
     def begin_chunk(self) -> None:
         if self.examiner.cell.is_running:
