@@ -74,7 +74,12 @@ def test_replies_that_end_early_leave_the_others_as_the_stock_call_has_them(tiny
     monkeypatch.setattr(binding_of(model), "stop_ids", set(range(0, 260, 3)))
     monkeypatch.setattr("vlmx.backends.local.sequences._TOKENS_A_ROW", 1)  # several rows a visual, too
     rows = rows_by_id(
-        clips_table(tmp_path, (8, 7), 4), model, cache_mode="identity", frame_size=FRAME_SIZES[family], max_tokens=8
+        clips_table(tmp_path, (8, 7), 4),
+        model,
+        cache_mode="identity",
+        frame_size=FRAME_SIZES[family],
+        max_tokens=8,
+        temperature=1.0,
     )
     assert len({row["counts"]["completion_tokens"] for row in rows.values()}) > 1
     assert [row["prediction"]["text"] for row in rows.values()] == [row["dense"]["text"] for row in rows.values()]
