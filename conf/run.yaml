@@ -4,8 +4,10 @@ defaults:
   - benchmark: demo
   - model: smolvlm
   - planner: default
+  - reducer: none
   - logger: mlflow
   - experiment: null
+  - method: null
 
 # Which items. With none of these, all.
 data_dir: ${oc.env:VLMX_DATA_DIR,data/benchmarks}
@@ -18,8 +20,11 @@ shard:
   count: 1
 
 # The protocol
-cache_mode: null  # dense, identity, default or sparse; null is default for local models and dense for others
-dense_reference: true  # false drops the dense arm of default and sparse
+cache_mode: null  # dense, identity, default, sparse or pruned; null is default for local models and dense for others
+dense_reference: true  # false drops the dense arm
+timed: null  # measure times and replay nothing; null does for sparse, and for pruned or a reducer beside a dense arm
+budget: 0.5  # the share of the visual tokens that a `method` spends
+frame_share: null  # scales frame_count
 frame_count: 8
 fps: null  # sample by rate, in place of frame_count
 min_frames: null

@@ -127,3 +127,5 @@ def test_the_documented_extensions_work(call, tmp_path, monkeypatch, tiny_model)
     local = [f"model.name={tiny_model()}", "frame_size=64", "max_tokens=1", "frame_count=5"]
     assert call(*common, *local, "planner=keyframes", "output_dir=planner").status == 0
     assert vlmx.load_run("planner").metrics["effective_fresh_frames"] == 3
+    assert call(*common, *local, "reducer=strongest", "output_dir=reducer").status == 0
+    assert vlmx.load_run("reducer").metrics["visual_tokens"] == 5 * 4 / 2

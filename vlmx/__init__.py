@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from vlmx.core.records import Prompt as Prompt
     from vlmx.core.records import Query as Query
     from vlmx.core.records import View as View
+    from vlmx.core.records import Visual as Visual
+    from vlmx.core.reducer import Reducer as Reducer
     from vlmx.core.selection import Selection as Selection
     from vlmx.core.settings import Settings as Settings
     from vlmx.reuse.planner import BlockPlanner as BlockPlanner
@@ -42,7 +44,8 @@ _PUBLIC = {
     "core.errors": ["ItemError", "UsageError"],
     "core.options": ["RunOptions"],
     "core.protocols": ["Backend", "BackendInfo", "Benchmark", "BenchmarkInfo", "Footage", "Planner"],
-    "core.records": ["Clip", "Item", "Outcome", "Prediction", "Prompt", "Query", "View"],
+    "core.records": ["Clip", "Item", "Outcome", "Prediction", "Prompt", "Query", "View", "Visual"],
+    "core.reducer": ["Reducer"],
     "core.selection": ["Selection"],
     "core.settings": ["Settings"],
     "reuse.planner": ["BlockPlanner"],

@@ -2,6 +2,7 @@ _target_: vlmx.reuse.planner.BlockPlanner
 statistic: mean  # max_abs, top_k_mean or changed_pixel_fraction
 static_threshold: 3.0
 shifted_threshold: 8.0
+fresh_share: null  # in place of the thresholds: this share of the clip's blocks is fresh, the most changed first
 reuse_classes: [static, shifted]
 max_age: null  # a block reused this many times running is made fresh
 sticky_window: null  # a block that changed stays fresh until the next multiple of this

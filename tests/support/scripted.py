@@ -50,7 +50,7 @@ class Scripted(PipelineBackend):
 
 
 class _Blank:
-    key, block_px, frames_per_step, keeps_clips_apart = "blank", _BLOCK_PX, 1, False
+    key, block_px, frames_per_step, keeps_clips_apart, skips_blocks = "blank", _BLOCK_PX, 1, False, True
     stack = staticmethod(np.stack)
 
     def load(self):

@@ -64,7 +64,7 @@ def _without_benchmark(name: str) -> str:
 
 def _reuse_settings(entry: Entry) -> dict[str, Any]:
     settings = entry.identity.only(Effect.TUNED, Effect.PROBING)
-    has_plan = entry.run.record.cache_mode in ("default", "sparse")
+    has_plan = entry.run.record.cache_mode in ("default", "sparse", "pruned")
     planner = {key.removeprefix("planner."): settings.pop(key) for key in [*settings] if key.startswith("planner.")}
     if entry.role == "dense":
         settings.pop("frame_count", None)  # its name says it

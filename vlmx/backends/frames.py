@@ -52,6 +52,7 @@ def refuse_reuse(settings: Settings, planner: Planner | None, reason: str) -> No
     for is_asked, setting in (
         (settings.cache_mode not in (None, "dense"), f"cache_mode={settings.cache_mode}"),
         (planner is not None, "The planner"),
+        (settings.reducer is not None, "A reducer"),
         (settings.control == "random_reuse", "control=random_reuse"),
     ):
         if is_asked:

@@ -10,6 +10,7 @@ from vlmx.backends.stages.model import Setup
 from vlmx.backends.stages.outcomes import outcomes
 from vlmx.backends.stages.plan import plan
 from vlmx.backends.stages.prompt import claimed, prompt
+from vlmx.backends.stages.reduce import reduce
 from vlmx.core.tasks import BatchBackend, Chunk, Result, Task
 
 
@@ -25,6 +26,7 @@ def run_pipeline(shared: Setup, chunks: Sequence[Chunk]) -> Generator[Result, No
                 asked = prompt(shared, plans, failures)  # duplicates and stored answers drop out
                 warm_up(shared, asked.requests)
                 visuals = encode(shared, asked.requests)  # only what the store lacks, in one pass
+                visuals = reduce(asked.requests, visuals)  # a reducer, if any, drops tokens
                 replies = generate(shared, asked.requests, visuals)  # one prefill a visual; its questions together
                 yield from outcomes(asked, replies, failures)
                 del visuals, replies  # or the device would hold two batches

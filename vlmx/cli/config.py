@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from vlmx.benchmarks.slices.manifests import load_manifest
 from vlmx.cli.hydra_errors import explain
 from vlmx.cli.typed import call_checked, checked
+from vlmx.core.checks import require_range
 from vlmx.core.declared import Carried, Declaration, Operational, declarations
 from vlmx.core.errors import UsageError
 from vlmx.core.options import RunOptions
@@ -38,6 +39,9 @@ class RunConfig:
     planner: Planner
     logger: Operational[MlflowLogger | None]
     data_dir: Carried[Operational[Path]] = Path("data/benchmarks")
+    budget: Operational[float] = 0.5
+    """It acts only through the keys that a `method` sets from it."""
+    frame_share: Operational[float | None] = None
     manifest: str | None
     shard: dict[str, Any]
     output_dir: Operational[Path]
@@ -66,6 +70,7 @@ def build_logger(config: DictConfig) -> MlflowLogger | None:
 
 
 def build_job(values: Mapping[str, Any]) -> tuple[Job, RunConfig]:
+    values = _with_scaled_frames(values)
     rest = dict(values)
     own = rest.keys() - declarations(RunConfig).keys() - {"shard_index", "shard_count"}
     settings, options, selection = (
@@ -89,3 +94,14 @@ def build_job(values: Mapping[str, Any]) -> tuple[Job, RunConfig]:
         config=for_the_record(values),
     )
     return job, run
+
+
+def _with_scaled_frames(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The run, and its record, know only the count that results."""
+    if (share := checked("frame_share", values.get("frame_share"), float | None)) is None:
+        return values
+    require_range("frame_share", share, 0, 1)
+    if values.get("fps") is not None:
+        return {**values, "fps": checked("fps", values["fps"], float) * share, "frame_share": None}
+    count = max(1, round(checked("frame_count", values["frame_count"], int) * share))
+    return {**values, "frame_count": count, "frame_share": None}

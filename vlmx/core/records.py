@@ -110,6 +110,14 @@ class Visual:
     """[steps, rows, columns]: the step whose embedding stands in each place. Plans share one array of embeddings."""
     kept: NDArray[np.bool_]
     """[steps, rows, columns]: which tokens are read."""
+    seed: int = 0
+    """For any draw. It follows the run's seed and the clip."""
+
+    @property
+    def features(self) -> Any:
+        """The tower's output for each token, as a float32 torch tensor of [steps, rows, columns, width]."""
+        places = np.arange(self.kept[0].size).reshape(self.grid)
+        return self.embeddings[:, 0][self.sources, np.broadcast_to(places, self.sources.shape).copy()].float()
 
 
 @dataclass

@@ -8,8 +8,9 @@ from typing import Literal, get_args
 from vlmx.core.checks import require_choice, require_range
 from vlmx.core.declared import Carried, Operational, Probing, Tuned
 from vlmx.core.errors import UsageError
+from vlmx.core.reducer import Reducer
 
-CacheMode = Literal["dense", "identity", "default", "sparse"]
+CacheMode = Literal["dense", "identity", "default", "sparse", "pruned"]
 AnswerMode = Literal["generation", "option_logprobs"]
 Control = Literal["none", "blind", "single_frame", "shuffled", "reversed", "random_reuse", "oracle_window"]
 
@@ -50,7 +51,9 @@ class Settings:
     answer_mode: AnswerMode = "generation"
     cache_mode: Tuned[CacheMode | None] = None
     """None takes the backend's default."""
+    reducer: Tuned[Reducer | None] = None
     dense_reference: Probing[bool] = True
+    timed: Probing[bool | None] = None
     control: Probing[Control] = "none"
     oracle_margin_s: Probing[float] = 60.0
     seed: Carried[Probing[int]] = 0
@@ -76,6 +79,22 @@ class Settings:
             require_choice("cache_mode", self.cache_mode, get_args(CacheMode))
         self._check_frames()
         self._check_decoding()
+
+    @property
+    def has_dense_arm(self) -> bool:
+        """Once `cache_mode` is settled, as is `is_timed`."""
+        return self.dense_reference and (self.cache_mode != "dense" or self.reducer is not None)
+
+    @property
+    def drops_tokens(self) -> bool:
+        return self.cache_mode == "pruned" or self.reducer is not None
+
+    @property
+    def is_timed(self) -> bool:
+        """Its times are a result, so nothing is replayed, the device is waited for, and nothing else runs meanwhile."""
+        if self.timed is not None:
+            return self.timed
+        return self.cache_mode == "sparse" or (self.drops_tokens and self.has_dense_arm)
 
     def changed(self, *names: str) -> list[str]:
         """Those of the settings that are not at their defaults, as `name=value`."""

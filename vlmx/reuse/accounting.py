@@ -48,9 +48,14 @@ def scatter_at_random(
     return scattered
 
 
+def touching_picture(boxes: Sequence[Box], grid: tuple[int, ...], block_px: int) -> NDArray[np.bool_]:
+    """Which blocks are not all padding."""
+    reach = block_px - 1
+    widened = [(top - reach, left - reach, bottom + reach, right + reach) for top, left, bottom, right in boxes]
+    return inside_picture(widened, grid, block_px)
+
+
 def _counted_blocks(boxes: Sequence[Box], grid: tuple[int, ...], block_px: int) -> NDArray[np.bool_]:
     """Blocks wholly inside the picture; for a picture too thin to hold one, the blocks that it touches."""
     inside = inside_picture(boxes, grid, block_px)
-    reach = block_px - 1
-    widened = [(top - reach, left - reach, bottom + reach, right + reach) for top, left, bottom, right in boxes]
-    return np.where(inside.any(axis=(1, 2), keepdims=True), inside, inside_picture(widened, grid, block_px))
+    return np.where(inside.any(axis=(1, 2), keepdims=True), inside, touching_picture(boxes, grid, block_px))

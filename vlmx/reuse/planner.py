@@ -12,6 +12,7 @@ from vlmx.core.checks import require_choice, require_range
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import Footage, Planner
 from vlmx.reuse.block_scores import Statistic, block_scores
+from vlmx.reuse.budget import highest
 
 BlockClass = Literal["static", "shifted", "novel"]
 Reference = Literal["previous", "source"]
@@ -24,6 +25,7 @@ class BlockPlanner(Planner):
     statistic: Statistic = "mean"
     static_threshold: float = 3.0
     shifted_threshold: float = 8.0
+    fresh_share: float | None = None
     reuse_classes: tuple[BlockClass, ...] = ("static", "shifted")
     max_age: int | None = None
     sticky_window: int | None = None
@@ -45,6 +47,14 @@ class BlockPlanner(Planner):
         for key, value in (("planner.max_age", self.max_age), ("planner.sticky_window", self.sticky_window)):
             if value is not None and value < 1:
                 raise UsageError(f"{key}={value} is out of range. Give a value of 1 or more, or null for none.")
+        if self.fresh_share is not None:
+            require_range("planner.fresh_share", self.fresh_share, 0, 1)
+            for name in ("reuse_classes", "max_age", "sticky_window", "refresh_interval", "reference"):
+                if getattr(self, name) not in (getattr(BlockPlanner, name), list(BlockPlanner.reuse_classes)):
+                    raise UsageError(
+                        f"planner.fresh_share fixes how many blocks are fresh, and planner.{name} would change that. "
+                        f"Leave {name} at its default, or set planner.fresh_share=null."
+                    )
         if self.static_threshold > self.shifted_threshold:
             raise UsageError(
                 f"planner.static_threshold={self.static_threshold:g} is above "
@@ -58,6 +68,10 @@ class BlockPlanner(Planner):
             )
 
     def plan(self, footage: Footage) -> NDArray[np.bool_]:
+        if self.fresh_share is not None:
+            return highest(
+                footage.remember(f"ranks:{self._score_name()}", lambda: self._ranks(footage)), self.fresh_share
+            )
         if self.reference == "source":
             # These scores depend on the plan so far, so only whole plans can be shared.
             return footage.remember(repr(self), lambda: self._plan_against_source(footage))
@@ -83,6 +97,13 @@ class BlockPlanner(Planner):
         pixels = footage.load()
         scores = [self.scores(before, after, footage.block_px) for before, after in pairwise(pixels)]
         return np.array(scores).reshape(len(scores), *_grid(pixels, footage.block_px))
+
+    def _ranks(self, footage: Footage) -> NDArray[np.float64]:
+        """Padding ties with a still picture, and must be the last to get any of the budget."""
+        pixels, px = footage.load(), footage.block_px
+        rows, columns = _grid(pixels, px)
+        is_lit = pixels.max(axis=(0, 1)).reshape(rows, px, columns, -1).any(axis=(1, 3))
+        return np.where(is_lit, self._neighbour_scores(footage), -1)
 
     def _plan_against_source(self, footage: Footage) -> NDArray[np.bool_]:
         pixels, block_px = footage.load(), footage.block_px

@@ -15,6 +15,7 @@ from vlmx.core.errors import VlmxError
 from vlmx.core.options import RunOptions
 from vlmx.core.protocols import Backend, BackendInfo, Benchmark, BenchmarkInfo, Parts, Planner
 from vlmx.core.records import Item
+from vlmx.core.reducer import Reducer
 from vlmx.core.selection import Selection
 from vlmx.core.settings import Settings
 from vlmx.runs import preflight
@@ -43,12 +44,14 @@ def evaluate(
     output_dir: str | Path,
     *,
     planner: Planner | None = None,
+    reducer: Reducer | None = None,
     settings: Settings | None = None,
     selection: Selection | None = None,
     options: RunOptions | None = None,
 ) -> run_folder.Run:
     """Run `model` on `benchmark`, or resume the run in `output_dir`. Raises `UsageError` on what cannot work."""
     settings, selection = settings or Settings(), selection or Selection()
+    settings = settings if reducer is None else replace(settings, reducer=reducer)
     config = config_of(Parts(benchmark, model, planner), settings, selection)
     job = Job(benchmark, model, planner, settings, selection, options or RunOptions(), config)
     return job.run(Path(output_dir).expanduser())
@@ -132,6 +135,7 @@ class Job(Parts):
     @contextmanager
     def holding(self, folder: Path, prepared: Prepared, backend: BackendInfo) -> Iterator[RunRecord]:
         """Lock the folder, and begin or resume the run in it. The items left to do are those without an `ok` row."""
+        preflight.require_honoured(self.settings, backend)
         wanted = Wanted(
             record=self._new_record(prepared, backend),
             config={**self.config, "cache_mode": backend.cache_mode},

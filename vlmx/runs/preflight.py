@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vlmx.core.errors import UsageError, VideoError
-from vlmx.core.protocols import Benchmark, BenchmarkInfo
+from vlmx.core.protocols import BackendInfo, Benchmark, BenchmarkInfo
 from vlmx.core.records import Item
 from vlmx.core.settings import Settings
 
@@ -17,6 +17,14 @@ def require_fit(settings: Settings, benchmark: BenchmarkInfo) -> None:
         )
     if benchmark.task == "choice" and settings.control == "oracle_window":
         raise UsageError(f"control=oracle_window needs true intervals, and {benchmark.name} has none. Leave it out.")
+
+
+def require_honoured(settings: Settings, backend: BackendInfo) -> None:
+    """A backend written before these settings existed would pass over them in silence."""
+    if settings.reducer is not None and not backend.applies_control:
+        raise UsageError("A reducer needs the model's features, and this backend gives vlmx none. Use reducer=none.")
+    if settings.timed and not backend.environment.get("timed"):
+        raise UsageError("timed=true needs a model in this process, whose stages vlmx can time. Leave it out.")
 
 
 def require_clean(environment: Mapping[str, Any]) -> None:

@@ -27,6 +27,8 @@ def averaged_values(row: Row, benchmark: BenchmarkInfo) -> dict[str, float]:
                 f"{kind}_failure_rate": float(reply.get("failure") == kind) for kind in ("search", "localisation")
             }
             by_name["fallback_rate"] = float(reply.get("used_fallback", False))
+        if "visual_tokens" in reply:
+            by_name["visual_tokens"] = reply["visual_tokens"]
         values |= {prefix + name: value for name, value in by_name.items()}
     optional = {name: row.get(name) for name in ("reuse_ratio_mean", "reuse_ratio_mean_raw", "effective_fresh_frames")}
     optional[f"chance_{score_name}"] = _chance(row)

@@ -44,6 +44,10 @@ class HfModel(LocalModel):
             is_generic=True,
         )
         placement, mode = self._place(files, format), settings.cache_mode
+        if settings.reducer is not None:
+            raise UsageError(
+                "A reducer needs a prompt that vlmx can take apart, which model=hf has not. Use reducer=none."
+            )
         if mode not in ("dense", "identity", "default"):
             raise UsageError(
                 f"cache_mode={mode} needs a tower that vlmx can take apart, which model=hf has not. "

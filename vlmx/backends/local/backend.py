@@ -23,7 +23,7 @@ from vlmx.backends.local.files import ModelFiles, find_model
 from vlmx.backends.local.generator import LocalGenerator
 from vlmx.backends.local.model import InputFormat, Placement, Quantization
 from vlmx.backends.local.stock import StockGenerator
-from vlmx.backends.modes import described_sizing, mode_notes, refuse_conflicts
+from vlmx.backends.modes import default_mode, described_sizing, mode_notes, refuse_conflicts
 from vlmx.backends.pipeline import PipelineBackend
 from vlmx.backends.stages.model import Batching, Encoder, Generator, Setup
 from vlmx.core.checks import require_choice
@@ -106,7 +106,7 @@ class LocalModel(PipelineBackend):
         files = self._files(store)
         if self._thinking and not files.base.can_think():
             raise UsageError(f"model.thinking=true, but {files.base.source} has no thinking mode. Leave it off.")
-        if mode == "sparse":
+        if settings.is_timed:
             store = Store(None)  # its times are the result, so nothing may be replayed
         parts = self._parts(files, settings, benchmark, store)
         self._placement = placement = parts.placement
@@ -134,7 +134,12 @@ class LocalModel(PipelineBackend):
         return BackendInfo(
             cache_mode=mode,
             identity=_identity(placement, parts.sampler, settings),
-            environment={"model": files.base.source, "device_name": device_name(device), "batch_size": batch_size},
+            environment={
+                "model": files.base.source,
+                "device_name": device_name(device),
+                "batch_size": batch_size,
+                "timed": settings.is_timed,
+            },
             notes=(*mode_notes(settings, planner, thinking=self._thinking), *parts.notes),
             applies_control=True,
         )
@@ -157,7 +162,7 @@ class LocalModel(PipelineBackend):
         return self._batch_size if isinstance(self._batch_size, int) else _AUTOMATIC_BATCH_SIZE
 
     def _default_mode(self, settings: Settings, planner: Planner | None) -> CacheMode:
-        return "default"
+        return default_mode(settings)
 
     def _files(self, store: Store) -> ModelFiles:
         if isinstance(self._name, str | os.PathLike):

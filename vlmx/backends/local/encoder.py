@@ -19,6 +19,8 @@ _VALUES_A_PASS = {"cuda": 2**27, "mps": 2**25, "cpu": 2**25}
 
 
 class LocalEncoder:
+    skips_blocks = True
+
     def __init__(self, placement: Placement) -> None:
         self._placement, format = placement, placement.format
         self.key = content_key(placement.tower_key, format.as_video)

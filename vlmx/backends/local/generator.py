@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vlmx.backends.device import OutOfMemory, device_kind, out_of_memory_as_item_error, timed
 from vlmx.backends.halving import in_halves
@@ -123,8 +123,21 @@ class LocalGenerator:
                 prefill_s = 0.0 if number else timing.prefill * len(prefix) / prefilled
                 share = Timing(prefill=prefill_s, generate=timing.generate / len(batch))
                 reply = as_reply(binding, turn.request, turn.is_thinking, completion, len(prefix) + len(turn.token_ids))
+                reply = replace(reply, warnings=_far_positions(binding, turn))
                 replies.append(replace(reply, timing=share, visual_tokens=prefix.visual_tokens))
         return replies
+
+
+def _far_positions(binding: Any, turn: "Turn") -> tuple[str, ...]:
+    """Kept tokens keep their positions, which may run on past the context although the tokens fit it."""
+    limit = binding.text_model.config.max_position_embeddings
+    if (
+        turn.prefix.next_position + len(turn.token_ids) <= limit
+        or turn.prefix.visual is None
+        or turn.prefix.visual.kept.all()
+    ):
+        return ()
+    return (f"The kept tokens fit the context, but their positions pass the {limit} that the model was trained on.",)
 
 
 def _tokens(batch: Sequence["Turn"], is_recurrent: bool) -> int:

@@ -194,6 +194,8 @@ class Retriever(Backend):
 
 
 def require_dense(settings: Settings, backend: str) -> None:
+    if settings.reducer is not None:
+        raise UsageError(f"A reducer needs a local model on its own, not the {backend}. Use reducer=none.")
     if settings.cache_mode not in (None, "dense"):
         raise UsageError(
             f"cache_mode={settings.cache_mode} needs a local model on its own. The {backend}'s only mode is dense."

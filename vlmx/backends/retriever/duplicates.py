@@ -25,8 +25,8 @@ class DuplicateRule:
                 f"The retriever skips whole frames by BlockPlanner's statistics, so it cannot follow "
                 f"{type(planner).__name__}. Use planner=default."
             )
-        if planner.sticky_window is not None:
-            raise UsageError("planner.sticky_window is for blocks, and the retriever skips whole frames. Leave it out.")
+        for name in (name for name in ("sticky_window", "fresh_share") if getattr(planner, name) is not None):
+            raise UsageError(f"planner.{name} is for blocks, and the retriever skips whole frames. Leave it out.")
         if planner.reference != BlockPlanner.reference:
             raise UsageError(
                 "planner.reference cannot apply: the retriever always compares a frame with the last one that it "

@@ -1,1 +1,1 @@
-"""The stages of the pipeline, in the order decode, plan, prompt, encode, generate, outcomes."""
+"""The stages of the pipeline, in the order decode, plan, prompt, encode, reduce, generate, outcomes."""

@@ -98,7 +98,11 @@ def _order(clip: Clip, count: int, settings: Settings) -> list[int]:
 
 def clip_rng(clip: Clip, seed: int) -> np.random.Generator:
     """Draws that depend on the clip and the seed, not on the machine, the shard or the order of items."""
-    return np.random.default_rng(int(content_key(seed, clip.path.name, clip.start_s, clip.end_s), 16))
+    return np.random.default_rng(clip_seed(clip, seed))
+
+
+def clip_seed(clip: Clip, seed: int) -> int:
+    return int(content_key(seed, clip.path.name, clip.start_s, clip.end_s), 16)
 
 
 def frame_label(time_s: float) -> str:

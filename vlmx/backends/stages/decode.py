@@ -95,12 +95,16 @@ def _locate(shared: Setup, setup_of: Callable[[Task], Setup], tasks: Sequence[Ta
 def _require_room(setup: Setup, shown: Shown) -> None:
     if (encoder := setup.encoder) is None or setup.context_tokens is None:
         return
+    if setup.settings.drops_tokens and not setup.settings.has_dense_arm:
+        return  # only the kept tokens count, and those are known later
     rows, columns = shown.grid(encoder.block_px)
     if (tokens := len(shown.steps(encoder.frames_per_step)) * rows * columns) >= setup.context_tokens:
         raise ItemError(
             f"{len(shown.frame_ids)} frames of {shown.shape[1]} x {shown.shape[0]} px make {tokens} tokens, "
             f"which fill the model's context of {setup.context_tokens}. Take fewer frames, lower frame_size, or use "
             "fit=native with total_pixels."
+            + " With dense_reference=false only the kept tokens count."
+            * setup.settings.drops_tokens
         )
 
 

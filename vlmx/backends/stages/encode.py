@@ -10,7 +10,7 @@ import numpy as np
 
 from vlmx.backends.device import timed
 from vlmx.backends.halving import in_halves
-from vlmx.backends.stages.controls import Shown
+from vlmx.backends.stages.controls import Shown, clip_seed
 from vlmx.backends.stages.decode import pixels_of
 from vlmx.backends.stages.model import Encoder, Request, Setup, Step
 from vlmx.backends.stages.records import Sight
@@ -27,7 +27,9 @@ def encode(shared: Setup, requests: Mapping[Request, Sight]) -> Visuals:
         clip, encoder = sight.clip, sight.clip.setup.encoder
         if encoder is not None and sight.source != "frames":
             apart = encoder.keeps_clips_apart and (sight.key if sight.source == "sparse" else clip.feature_keys)
-            passes[sight.heat, encoder.key, clip.shown.shape, apart].append(sight)
+            # Timed arms with a dense tower share one pass, and each is charged as if it had made its own.
+            heat = sight.heat if sight.source == "sparse" else sight.heat is not None and "dense"
+            passes[heat, encoder.key, clip.shown.shape, apart].append(sight)
             continue
         try:
             visuals[sight.key] = (
@@ -57,10 +59,14 @@ def _one_pass(shared: Setup, encoder: Encoder, features: dict[Any, Any], sights:
         features |= encoded
         # Plans of one clip differ only in their sources, so they share one array.
         stacked = {keys: encoder.stack([features[key] for key in keys]) for keys in set(map(_step_keys, sights))}
-    shares = np.array([sum(steps[key].fresh.sum() for key in keys) for keys in wanted]) + 1e-9
-    for sight, keys, share in zip(sights, wanted, shares / shares.sum(), strict=True):
+    block_s = timing.vision / (sum(int(step.fresh.sum()) for step in steps.values()) or 1)
+    for sight, keys in zip(sights, wanted, strict=True):
+        paid_for = (key for key in (_step_keys(sight) if is_timed else keys) if key in steps)
+        seconds = (
+            block_s * sum(int(steps[key].fresh.sum()) for key in paid_for) if steps else timing.vision / len(sights)
+        )
         for payer in sight.payers:
-            payer.vision += timing.vision * float(share) if keys or not steps else 0.0
+            payer.vision += seconds
         if sight.source == "features":
             sight.clip.charges.frames_encoded += len(keys) * encoder.frames_per_step
             sight.clip.charges.found_features = not sight.clip.charges.frames_encoded
@@ -101,5 +107,6 @@ def _visual(sight: Sight, encoder: Encoder, embeddings: Any) -> Visual:
         grid=sight.clip.shown.grid(encoder.block_px),
         times_s=sight.clip.shown.view.frame_times_s[:: encoder.frames_per_step],
         sources=source_steps(sight.fresh),
-        kept=np.ones_like(sight.fresh),
+        kept=sight.fresh if sight.is_pruned else np.ones_like(sight.fresh),
+        seed=clip_seed(sight.clip.task.clip, sight.clip.setup.settings.seed) % 2**63,
     )

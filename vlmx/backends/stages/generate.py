@@ -8,6 +8,7 @@ from vlmx.backends.stages.encode import Visuals, encode, in_turn
 from vlmx.backends.stages.model import Reply, Request, Setup
 from vlmx.backends.stages.prompt import is_stored
 from vlmx.backends.stages.records import Charges, Sight
+from vlmx.backends.stages.reduce import reduce
 
 _STORED_FIELDS = ("text", "truncated", "option_logprobs", "visual_tokens", "counts", "warnings", "details")
 
@@ -34,10 +35,10 @@ def generate(
 
 def warm_up(shared: Setup, requests: Mapping[Request, Sight]) -> None:
     """Before the first timed batch, run one request and discard it: first calls pay for kernels and allocation."""
-    timed = (pair for pair in requests.items() if pair[1].source == "sparse")
+    timed = (pair for pair in requests.items() if pair[1].heat is not None)
     if shared.is_warm.is_set() or (first := next(timed, None)) is None:
         return
     request, sight = first
     alone = {request: replace(sight, clip=replace(sight.clip, charges=Charges()), payers=[])}
-    list(generate(shared, alone, encode(shared, alone)))
+    list(generate(shared, alone, reduce(alone, encode(shared, alone))))
     shared.is_warm.set()

@@ -33,6 +33,8 @@ class Encoder(Protocol):
     """All that can change a feature but the frames."""
     block_px: int
     frames_per_step: int
+    skips_blocks: bool
+    """False if it must be given every step all fresh. `cache_mode=pruned` then saves only the prefill."""
     keeps_clips_apart: bool
     """Its rounding depends on what shares a pass, so each clip gets a whole pass of its own."""
 
@@ -143,5 +145,4 @@ class Setup:
 
     @property
     def is_timed(self) -> bool:
-        """Its times are the result, so nothing is replayed, and nothing else runs meanwhile."""
-        return self.settings.cache_mode == "sparse"
+        return self.settings.is_timed

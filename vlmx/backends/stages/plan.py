@@ -16,7 +16,7 @@ from vlmx.core.code import code_digest
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import Footage
 from vlmx.core.tasks import Result
-from vlmx.reuse.accounting import account, scatter_at_random
+from vlmx.reuse.accounting import account, scatter_at_random, touching_picture
 from vlmx.store.disk import content_key
 
 _SCORES_VERSION = 1  # raise it when a change of ours alters a planner's scores
@@ -63,10 +63,13 @@ def _fresh(
             f"{type(planner).__name__}.plan gave {fresh.dtype} of shape {fresh.shape}. "
             f"It must give bool of shape {shape}, all true at step 0."
         )
-    if settings.control != "random_reuse":
-        return fresh
-    rng = clip_rng(clip.task.clip, settings.seed)
-    return scatter_at_random(fresh, shown.boxes, encoder.block_px, encoder.frames_per_step, rng)
+    if settings.control == "random_reuse":
+        rng = clip_rng(clip.task.clip, settings.seed)
+        fresh = scatter_at_random(fresh, shown.boxes, encoder.block_px, encoder.frames_per_step, rng)
+    if settings.cache_mode == "pruned":  # padding is shown once
+        touched = touching_picture(shown.boxes, shape[1:], encoder.block_px)
+        fresh[1:] &= touched[shown.steps(encoder.frames_per_step)].any(axis=1)[1:]
+    return fresh
 
 
 def _remember(

@@ -5,12 +5,15 @@ import string
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, astuple, replace
+from typing import Literal
 
 import numpy as np
 
+from vlmx.backends.stages.controls import clip_seed
 from vlmx.backends.stages.decode import has_features
 from vlmx.backends.stages.model import Decoding, Reply, Request, Setup
 from vlmx.backends.stages.records import Asked, Plan, Question, Sight
+from vlmx.core.construction import described
 from vlmx.core.errors import ItemError
 from vlmx.core.records import Item, Prompt, Timing
 from vlmx.core.settings import Settings
@@ -62,23 +65,32 @@ def is_stored(request: Request, sight: Sight) -> bool:
 
 def _sights(plan: Plan, turn: int, cell_number: int) -> list[tuple[Sight, Timing]]:
     """The prediction's, then the dense arm's if there is one, each with the timing that it is charged to."""
-    clip, setup, mode = plan.clip, plan.clip.setup, plan.clip.setup.settings.cache_mode
-    dense_source = "features" if clip.feature_keys else "frames"
+    clip, setup, settings = plan.clip, plan.clip.setup, plan.clip.setup.settings
     # The arms take turns at going first, so that neither always finds the caches warm.
-    heats = (1 + cell_number, 0 if turn % 2 else 1_000_000) if setup.is_timed else (None, None)
-    arms = [("sparse" if mode == "sparse" else dense_source, plan.fresh, setup.generator, heats[0])]
-    if mode == "identity" and setup.reference is not None:
-        arms.append(("frames", plan.fresh, setup.reference, None))
-    elif mode != "dense" and setup.settings.dense_reference:
-        arms.append((dense_source, np.ones_like(plan.fresh), setup.generator, heats[1]))
-    told = (astuple(clip.shown.view), astuple(clip.shown.numbering))
-    seen = (_ANSWERS_VERSION, clip.shown.frame_ids, clip.feature_keys[:1], told)
-    sights = []
-    for source, fresh, generator, heat in arms:
-        blocks = hashlib.sha256(np.packbits(fresh).tobytes()).hexdigest()
-        key = content_key(seen, generator.key, source, blocks, heat)
-        sights.append(Sight(key=key, clip=clip, source=source, fresh=fresh, generator=generator, heat=heat))  # type: ignore[arg-type]
-    return list(zip(sights, (clip.charges.timing, clip.charges.dense_timing), strict=False))
+    heat, dense_heat = (1 + cell_number, 0 if turn % 2 else 1_000_000) if setup.is_timed else (None, None)
+    source: Literal["features", "frames"] = "features" if clip.feature_keys else "frames"
+    dense = Sight(
+        key="", clip=clip, source=source, fresh=np.ones_like(plan.fresh), generator=setup.generator, heat=dense_heat
+    )
+    own = replace(dense, fresh=plan.fresh, heat=heat, payers=[])
+    if setup.encoder is not None and clip.feature_keys:
+        is_sparse = settings.cache_mode in ("sparse", "pruned") and setup.encoder.skips_blocks
+        own = replace(own, is_pruned=settings.cache_mode == "pruned", reducer=settings.reducer)
+        own = replace(own, source="sparse") if is_sparse else own
+    if settings.cache_mode == "identity" and setup.reference is not None:
+        dense = replace(dense, source="frames", generator=setup.reference)
+    arms = [(own, clip.charges.timing), (dense, clip.charges.dense_timing)][: 1 + settings.has_dense_arm]
+    return [(replace(sight, key=_key(sight)), timing) for sight, timing in arms]
+
+
+def _key(sight: Sight) -> str:
+    clip, shown = sight.clip, sight.clip.shown
+    seen = (shown.frame_ids, clip.feature_keys[:1], astuple(shown.view), astuple(shown.numbering))
+    blocks = hashlib.sha256(np.packbits(sight.fresh).tobytes()).hexdigest()
+    reducer = sight.reducer and (described(sight.reducer), clip_seed(clip.task.clip, clip.setup.settings.seed))
+    return content_key(
+        _ANSWERS_VERSION, seen, sight.generator.key, sight.source, blocks, sight.is_pruned, reducer, sight.heat
+    )
 
 
 def _shared(sights: dict[str, Sight], sight: Sight, payer: Timing) -> Sight:

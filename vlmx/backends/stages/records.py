@@ -10,6 +10,7 @@ from vlmx.backends.clips import Sample
 from vlmx.backends.stages.controls import Shown
 from vlmx.backends.stages.model import Generator, Reply, Request, Setup
 from vlmx.core.records import Frame, Item, Reuse, Timing
+from vlmx.core.reducer import Reducer
 from vlmx.core.tasks import Task
 
 
@@ -54,6 +55,9 @@ class Sight:
     source: Literal["frames", "features", "sparse"]
     """The frames themselves; dense features, mixed by the plan; or a tower that skips the reused blocks."""
     fresh: NDArray[np.bool_]
+    is_pruned: bool = False
+    """Only the fresh blocks are read."""
+    reducer: Reducer | None = None
     generator: Generator
     heat: int | None
     """In a timed comparison, the turn in which it runs. Each turn has the device to itself."""

@@ -51,6 +51,10 @@ class RunRecord:
         identity = replace(completed, declared={**completed.declared, **top})
         return identity if self.declared else replace(identity, is_unknown=was_passed_over)
 
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.environment.get("timed", self.cache_mode == "sparse"))
+
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 

@@ -11,7 +11,7 @@ from vlmx.scoring.tally import Tally
 
 
 def tally_for(record: RunRecord, rows: Iterable[Row]) -> Tally:
-    return Tally(record.benchmark, rows, is_timed=record.cache_mode == "sparse")
+    return Tally(record.benchmark, rows, is_timed=record.is_timed)
 
 
 def summarise(record: RunRecord, tally: Tally, stop_reason: str | None = None) -> dict[str, Any]:

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /reducer: evs
+
+reducer:
+  keep_share: ${budget}

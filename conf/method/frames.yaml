@@ -1,0 +1,3 @@
+# @package _global_
+cache_mode: dense
+frame_share: ${budget}

@@ -1,0 +1,4 @@
+# @package _global_
+cache_mode: pruned
+planner:
+  fresh_share: ${budget}

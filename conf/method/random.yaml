@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /reducer: random
+
+reducer:
+  keep_share: ${budget}
