@@ -5,6 +5,7 @@ defaults:
   - model: smolvlm
   - planner: default
   - logger: mlflow
+  - preset: null
   - experiment: null
 
 # Which items. With none of these, all.
@@ -24,6 +25,7 @@ frame_count: 8
 fps: null  # sample by rate, in place of frame_count
 min_frames: null
 max_frames: null
+frame_rule: vlmx  # or qwen_vl_utils: its positions, even counts and pixel caps
 fit: letterbox  # on a black square; native keeps the shape, and crop takes the centre square
 frame_size: null  # pixels a side, for letterbox and crop; null is the model's own
 min_pixels: null  # for native: bounds for a frame, and a budget for the clip; null is the checkpoint's own

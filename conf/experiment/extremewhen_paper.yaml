@@ -3,12 +3,8 @@
 defaults:
   - override /benchmark: extremewhen
   - override /model: vllm
-
-frame_count: 768
-max_tokens: 128
+  - override /preset: extremewhen_paper
 
 model:
   name: Qwen/Qwen3.5-9B
-  transport: url
-  thinking: false
   timeout_s: 1800  # a video's first question waits while the server decodes up to nine hours

@@ -11,6 +11,7 @@ from vlmx.benchmarks.published.benchmark import PublishedBenchmark
 from vlmx.benchmarks.published.hub_tables import HubRow, parse_table, relative_video
 from vlmx.benchmarks.tables.cells import as_list
 from vlmx.benchmarks.videomme import CHUNKS, VideoMME, place_by_stem
+from vlmx.core.presets import published_under
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View
 
@@ -38,7 +39,7 @@ class ExtremeWhen(PublishedBenchmark):
             protocol=self.protocol,
             official_rule=_RULES[self.protocol],
             full_item_count=_ITEM_COUNT,
-            published_frame_count=768,
+            **published_under("official", "extremewhen_paper"),  # its lmms-eval task is a rerun of the same
         )
 
     def table_patterns(self) -> Sequence[str]:

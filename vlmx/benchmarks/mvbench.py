@@ -15,6 +15,7 @@ from vlmx.benchmarks.tables.cells import as_list
 from vlmx.core.checks import require_choice
 from vlmx.core.declared import Operational
 from vlmx.core.errors import UsageError
+from vlmx.core.presets import published_under
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View
 
@@ -92,6 +93,7 @@ class MVBench(PublishedBenchmark):
         self.profile = profile
 
     def info(self) -> BenchmarkInfo:
+        authors = {"published_frame_count": 16, "published_settings": {"fit": "crop", "frame_size": 224}}
         return BenchmarkInfo(
             name="mvbench",
             protocol=self.protocol,
@@ -99,7 +101,7 @@ class MVBench(PublishedBenchmark):
             official_rule=_RULES[self.protocol],
             full_item_count=_ROWS_PER_TASK * len(TASKS),
             full_groups=tuple(TASKS),
-            published_frame_count={"official": 16, "vlmaxxing": 8}.get(self.protocol),
+            **(authors if self.protocol == "official" else published_under(self.protocol)),
         )
 
     def table_patterns(self) -> Sequence[str]:

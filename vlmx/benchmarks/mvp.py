@@ -14,6 +14,7 @@ from vlmx.benchmarks.published.hub_tables import HubRow, index_of_answer, parse_
 from vlmx.benchmarks.published.mvp_sources import video_sources
 from vlmx.benchmarks.tables.cells import as_list
 from vlmx.core.errors import UsageError
+from vlmx.core.presets import published_under
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View
 
@@ -44,6 +45,7 @@ class MVP(PublishedBenchmark):
             official_rule=_RULES[self.protocol],
             full_item_count=None if self._is_whole_by_either_count() else self.row_counts[0],
             full_groups=SUBSETS,
+            **published_under(self.protocol, "mvp_paper"),
         )
 
     def _is_whole_by_either_count(self) -> bool:

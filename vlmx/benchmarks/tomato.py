@@ -15,6 +15,7 @@ from vlmx.benchmarks.published.hub_tables import HubRow, parse_table, relative_v
 from vlmx.benchmarks.tables.cells import as_list
 from vlmx.core.checks import require_choice
 from vlmx.core.declared import Operational
+from vlmx.core.presets import published_under
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View
 from vlmx.scoring.choice import option_label
@@ -52,7 +53,7 @@ class Tomato(PublishedBenchmark):
             official_rule=_RULES[self.protocol],
             full_item_count=_ITEM_COUNT,
             full_groups=SPLITS,
-            published_frame_count=8 if self.protocol == "vlmaxxing" else 16,
+            **published_under(self.protocol, "tomato_paper"),
         )
 
     def table_patterns(self) -> Sequence[str]:

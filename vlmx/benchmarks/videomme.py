@@ -15,6 +15,7 @@ from vlmx.benchmarks.subtitles import Subtitles
 from vlmx.benchmarks.tables.cells import as_list
 from vlmx.core.declared import Operational
 from vlmx.core.errors import UsageError
+from vlmx.core.presets import published_under
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View
 from vlmx.scoring.choice import option_label
@@ -60,7 +61,8 @@ class VideoMME(PublishedBenchmark):
             official_rule=_RULES[self.protocol],
             full_item_count=_ITEM_COUNT,
             full_groups=DURATIONS,
-            published_frame_count=8 if self.protocol == "vlmaxxing" else None,
+            # The authors fix the prompt, and leave the frames to each model.
+            **({"published_settings": {}} if self.protocol == "official" else published_under(self.protocol)),
         )
 
     def table_patterns(self) -> Sequence[str]:

@@ -10,10 +10,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from vlmx.benchmarks.slices.manifests import load_manifest
 from vlmx.cli.hydra_errors import explain
+from vlmx.cli.presets import fitted_parts, fitted_settings
 from vlmx.cli.typed import call_checked, checked
 from vlmx.core.declared import Carried, Declaration, Operational, declarations
 from vlmx.core.errors import UsageError
 from vlmx.core.options import RunOptions
+from vlmx.core.presets import Preset
 from vlmx.core.protocols import Backend, Benchmark, Planner
 from vlmx.core.secrets import for_the_record
 from vlmx.core.selection import Selection
@@ -66,7 +68,10 @@ def build_logger(config: DictConfig) -> MlflowLogger | None:
 
 
 def build_job(values: Mapping[str, Any]) -> tuple[Job, RunConfig]:
-    rest = dict(values)
+    preset: Preset | None = checked("preset", values.get("preset"), Preset | None)
+    if preset is not None:
+        values = {**values, **fitted_parts(preset, values)}
+    rest = {key: value for key, value in values.items() if key != "preset"}
     own = rest.keys() - declarations(RunConfig).keys() - {"shard_index", "shard_count"}
     settings, options, selection = (
         {field.name: rest.pop(field.name) for field in fields(kind) if field.name in own}
@@ -74,6 +79,8 @@ def build_job(values: Mapping[str, Any]) -> tuple[Job, RunConfig]:
     )
     run = call_checked(RunConfig, rest)
     shard = call_checked(_Shard, run.shard, "shard.")
+    if preset is not None:
+        settings = fitted_settings(preset, run.benchmark.info(), settings)
     job = Job(
         benchmark=run.benchmark,
         model=run.model,
@@ -86,6 +93,6 @@ def build_job(values: Mapping[str, Any]) -> tuple[Job, RunConfig]:
             shard_count=shard.count,
         ),
         options=call_checked(RunOptions, options),
-        config=for_the_record(values),
+        config=for_the_record({**values, **settings}),
     )
     return job, run

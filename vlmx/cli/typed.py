@@ -54,16 +54,19 @@ def checked(key: str, value: Any, hint: Any) -> Any:
 
 
 def _build(key: str, node: Mapping[str, Any]) -> Any:
-    arguments = dict(node)
-    target = arguments.pop("_target_")
+    arguments = {name: value for name, value in node.items() if name != "_target_"}
+    return call_checked(target_of(key, node), arguments, f"{key}.")
+
+
+def target_of(key: str, node: Mapping[str, Any]) -> Any:
+    target = node["_target_"]
     try:
-        factory = get_object(target)
+        return get_object(target)
     except (ImportError, ValueError) as error:
         raise UsageError(
             f"{key}._target_={target} cannot be imported ({error.__cause__ or error}). "
             "Check the name, and that its module is installed or on PYTHONPATH."
         ) from None
-    return call_checked(factory, arguments, f"{key}.")
 
 
 def _expanded(value: Any) -> Any:

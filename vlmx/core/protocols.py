@@ -35,6 +35,10 @@ class BenchmarkInfo:
     full_groups: tuple[str, ...] = ()
     """Groups of that set. Empty means those of the loaded items."""
     published_frame_count: int | None = None
+    preset: str | None = None
+    """The shipped preset that holds its published set-up. A run notes each departure from it."""
+    published_settings: Mapping[str, Any] | None = field(default=None, hash=False)
+    """Where no preset does: the `Settings` that published scores share, beside the benchmark's own prompt."""
     is_demo: bool = False
     """Demos may run from a checkout with uncommitted changes."""
 

@@ -14,6 +14,7 @@ AnswerMode = Literal["generation", "option_logprobs"]
 Control = Literal["none", "blind", "single_frame", "shuffled", "reversed", "random_reuse", "oracle_window"]
 
 FrameFit = Literal["letterbox", "native", "crop"]
+FrameRule = Literal["vlmx", "qwen_vl_utils"]
 
 MAX_FRAME_COUNT = 8192
 MAX_FRAME_SIZE = 4096
@@ -37,6 +38,8 @@ class Settings:
     """Samples by rate, in place of `frame_count`."""
     min_frames: int | None = None
     max_frames: int | None = None
+    frame_rule: FrameRule = "vlmx"
+    """Whose arithmetic turns the counts, rates and pixel bounds into frames."""
     system_prompt: str | None = None
     prompt_template: str | None = None
     temperature: float | None = None
@@ -83,6 +86,7 @@ class Settings:
 
     def _check_frames(self) -> None:
         require_choice("fit", self.fit, get_args(FrameFit))
+        require_choice("frame_rule", self.frame_rule, get_args(FrameRule))
         self._require_ranges(fps=(0.001, 1000), min_frames=(1, MAX_FRAME_COUNT), max_frames=(1, MAX_FRAME_COUNT))
         self._require_ranges(min_pixels=(1, MAX_FRAME_SIZE**2), max_pixels=(1, math.inf), total_pixels=(1, math.inf))
         if self.fps is not None and (given := self.changed("frame_count")):

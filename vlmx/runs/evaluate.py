@@ -13,6 +13,7 @@ from typing import Any
 from vlmx.core.construction import running
 from vlmx.core.errors import VlmxError
 from vlmx.core.options import RunOptions
+from vlmx.core.presets import Preset
 from vlmx.core.protocols import Backend, BackendInfo, Benchmark, BenchmarkInfo, Parts, Planner
 from vlmx.core.records import Item
 from vlmx.core.selection import Selection
@@ -20,6 +21,7 @@ from vlmx.core.settings import Settings
 from vlmx.runs import preflight
 from vlmx.runs.clip_rows import Examiner
 from vlmx.runs.controls import unvouched_note
+from vlmx.runs.departures import departure_notes, unapplied_notes
 from vlmx.runs.folder import files as run_folder
 from vlmx.runs.folder.describe import config_of, identity_of, items_digest, values_of
 from vlmx.runs.folder.environment import describe_environment
@@ -148,11 +150,9 @@ class Job(Parts):
         notes = list(backend.notes)
         if self.settings.control != "none" and not backend.applies_control:
             notes.append(unvouched_note(self.settings.control))
-        if backend.uses_frame_count and info.published_frame_count not in (None, self.settings.frame_count):
-            notes.append(
-                f"Published {info.name} scores use frame_count={info.published_frame_count}; "
-                f"this run uses {self.settings.frame_count}."
-            )
+        notes += unapplied_notes(self.settings, backend)
+        preset = Preset(**self.config["preset"]) if self.config.get("preset") else None
+        notes += departure_notes(preset, info, self.settings, backend, type(self.model).__name__)
         settings = {
             **prepared.identity.settings,
             "manifest": self.config.get("manifest"),  # as it was typed

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,10 @@ from vlmx.video.index import VideoIndex
 
 _SAME_TIME_S = 1e-6
 _OVERRUN_S = 0.5  # annotations often round a video's end upward
+_QWEN_MIN_FRAMES, _QWEN_MAX_FRAMES = 4, 768
+
+Rate = tuple[float, int | None, int | None]
+"""Frames a second, and the fewest and most frames."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,30 @@ def choose_by_rate(index: VideoIndex, clip: Clip, fps: float, least: int | None,
     return _chosen(
         index, clip, candidates, candidates[np.linspace(0, len(candidates) - 1, count).round().astype(int)], count
     )
+
+
+def choose_in_pairs(index: VideoIndex, clip: Clip, count: int, rate: Rate | None) -> ChosenFrames:
+    """As qwen_vl_utils does: an even number of frames, at rounded positions. `rate` takes the place of `count`."""
+    candidates = _candidates(index, clip)
+    if rate is None:
+        even = max(2 * round(count / 2), 2)
+    else:
+        fps, least, most = rate[0], rate[1] or _QWEN_MIN_FRAMES, rate[2] or _QWEN_MAX_FRAMES
+        at_rate = int(_length_s(index, candidates) * fps + _SAME_TIME_S)
+        even = max(min(max(at_rate, least + least % 2), most) // 2 * 2, 2)
+    taken = min(even, len(candidates) // 2 * 2) or 1
+    chosen = _chosen(index, clip, candidates, candidates[_single_precision_spread(len(candidates) - 1, taken)], even)
+    if rate is None and even != count:
+        paired = f"frame_rule=qwen_vl_utils takes frames in pairs, so frame_count={count} counts as {even}."
+        return replace(chosen, warnings=(*chosen.warnings, paired))
+    return chosen
+
+
+def _single_precision_spread(last: int, count: int) -> NDArray[np.intp]:
+    """torch's rounded linspace, which steps in float32 from the nearer end. In a long video that moves some frames."""
+    step, places = float(np.float32(last / max(count - 1, 1))), np.arange(count)
+    spread = np.where(places < count // 2, step * places, last - step * places[::-1])
+    return spread.astype(np.float32).round().astype(np.intp)
 
 
 def _length_s(index: VideoIndex, candidates: NDArray[np.intp]) -> float:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from vlmx.core.protocols import Sampling
 from vlmx.core.records import Clip
-from vlmx.core.settings import Settings
-from vlmx.video.choose import ChosenFrames, choose, choose_by_rate
+from vlmx.core.settings import FrameRule, Settings
+from vlmx.video.choose import ChosenFrames, Rate, choose, choose_by_rate, choose_in_pairs
 from vlmx.video.fit import Canvas, Fit
 from vlmx.video.index import VideoIndex
-from vlmx.video.native import NativeRule
+from vlmx.video.native import NativeRule, QwenUtilsRule
 
 
 @dataclass(frozen=True)
@@ -17,29 +17,36 @@ class Sampler:
     sampling: Sampling
     size: int
     fit: Fit = "letterbox"
-    rate: tuple[float, int | None, int | None] | None = None
-    """Frames a second, and the fewest and most frames. It takes the place of `count` and `sampling`."""
+    rate: Rate | None = None
+    """It takes the place of `count` and `sampling`."""
     native: NativeRule | None = None
     """It takes the place of `size` and `fit`."""
+    rule: FrameRule = "vlmx"
+    """`qwen_vl_utils` takes the place of `sampling`."""
 
     @classmethod
     def for_run(
         cls, settings: Settings, sampling: Sampling, size: int, own_rule: NativeRule, letterbox: Fit = "letterbox"
     ) -> "Sampler":
         """`size` and `own_rule` are the model's. A backend that pads nothing says what it does for `letterbox`."""
+        sizing = QwenUtilsRule.in_place_of(own_rule) if settings.frame_rule == "qwen_vl_utils" else own_rule
         return cls(
             settings.frame_count,
             sampling,
             size,
             "crop" if settings.fit == "crop" else letterbox,
             None if settings.fps is None else (settings.fps, settings.min_frames, settings.max_frames),
-            own_rule.within(settings) if settings.fit == "native" else None,
+            sizing.within(settings) if settings.fit == "native" else None,
+            settings.frame_rule,
         )
 
     def choose(self, index: VideoIndex, clip: Clip) -> tuple[ChosenFrames, Canvas]:
-        chosen = (
-            choose_by_rate(index, clip, *self.rate) if self.rate else choose(index, clip, self.count, self.sampling)
-        )
+        if self.rule == "qwen_vl_utils":
+            chosen = choose_in_pairs(index, clip, self.count, self.rate)
+        elif self.rate:
+            chosen = choose_by_rate(index, clip, *self.rate)
+        else:
+            chosen = choose(index, clip, self.count, self.sampling)
         if self.native is None:
             return chosen, Canvas.for_video(index.width, index.height, self.size, self.fit)
         return chosen, Canvas(*self.native.size(index.width, index.height, len(chosen.positions)), stretch=True)

@@ -1,0 +1,122 @@
+"""Does `preset=lmms_eval` give lmms-eval's frame numbers, token counts and replies? Both run one tiny Qwen3-VL.
+
+cold_process.py says how to install the peer. It runs with its defaults, in bfloat16, and its task only watches the
+frames that it reads and the tokens that it generates from. The exit status is 1 if anything differs.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import av
+from cold_process import PEER_ENVIRONMENT, PEER_TASK
+from workload import footage_questions, parser_for, run_timed, run_vlmx, tiny_qwen, write_table
+
+import vlmx
+
+VIDEOS = ("bigbuckbunny.mp4", "bikes.mp4", "carphone_pristine.mp4")
+OURS = ("preset=lmms_eval", "model.device=cpu", "model.dtype=bfloat16", "model.batch_size=1", "logger=none")
+PEER_HOOKS = """\
+import json
+
+import transformers
+from qwen_vl_utils import vision_process
+
+MODEL = transformers.Qwen3VLForConditionalGeneration
+fetch_video, generate = vision_process.fetch_video, MODEL.generate
+seen = vars(vision_process).setdefault("seen", {})  # lmms-eval loads this file once for each hook
+
+
+def watch_frames(request, **options):
+    result = fetch_video(request, **options)
+    (frames, metadata), _ = result
+    seen.update(frames=metadata["frames_indices"], shape=list(frames.shape[2:]))
+    return result
+
+
+def watch_tokens(model, **inputs):
+    ids = inputs["input_ids"]
+    seen.update(prompt_tokens=ids.shape[1], visual_tokens=int((ids == model.config.video_token_id).sum()))
+    with open("seen.jsonl", "a") as file:
+        print(json.dumps(seen), file=file)
+    return generate(model, **inputs)
+
+
+if generate.__name__ != "watch_tokens":
+    vision_process.fetch_video, MODEL.generate = watch_frames, watch_tokens
+
+
+def visual(doc):
+    return [doc["video"]]
+
+
+def text(doc, *_):
+    seen["id"] = doc["id"]
+    options = [f"{letter}. {option}" for letter, option in zip("ABCDEFGH", doc["options"])]
+    return "\\n".join([doc["question"], *options, "Answer with one letter only."])
+"""
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().split("\n") if line]
+
+
+def of_peer(python: Path, folder: Path, table: Path, model: Path) -> dict[str, dict[str, Any]]:
+    (folder / "task").mkdir(parents=True)
+    (folder / "task/bench.yaml").write_text(PEER_TASK.format(table=table))
+    (folder / "task/hooks.py").write_text(PEER_HOOKS)
+    command = [str(python), "-m", "lmms_eval", "--model", "qwen3_vl", "--tasks", "bench", "--include_path", "task"]
+    command += ["--model_args", f"pretrained={model},device=cpu,device_map=cpu"]
+    command += ["--batch_size", "1", "--log_samples", "--output_path", "results"]
+    cost = run_timed(command, folder, PEER_ENVIRONMENT | {"HF_DATASETS_CACHE": str(folder / "datasets")})
+    questions = read_lines(table)
+    samples = [sample for path in folder.rglob("*samples*.jsonl") for sample in read_lines(path)]
+    if len(samples) != len(questions):
+        raise SystemExit(f"lmms-eval answered {len(samples)} questions:\n{cost.output[-3000:]}")
+    seen = {each["id"]: each for each in read_lines(folder / "seen.jsonl")}
+    for sample in samples:
+        seen[questions[sample["doc_id"]]["id"]]["reply"] = sample["filtered_resps"].strip()
+    return seen
+
+
+def of_ours(folder: Path, table: Path, model: Path) -> dict[str, dict[str, Any]]:
+    run_vlmx(folder, table, f"model.name={model}", *OURS, "output_dir=run")
+    found = {}
+    for row in vlmx.load_run(folder / "run").rows():
+        with av.open(row["video"]) as container:
+            fps = container.streams.video[0].average_rate
+        found[row["item_id"]] = {
+            "frames": [round(time_s * fps) for time_s in row["frame_times_s"]],
+            "shape": row["frame_shape"],
+            "visual_tokens": row["prediction"]["visual_tokens"],
+            "prompt_tokens": row["counts"]["prompt_tokens"],
+            "reply": row["prediction"]["text"],
+        }
+    return found
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--peer-python", type=Path, required=True)
+    parser.add_argument("--per-video", type=int, default=2, help="questions, up to 5")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        work = Path(temporary)
+        rows = footage_questions(arguments.footage_dir, VIDEOS, arguments.per_video)
+        table, model = write_table(work / "questions.jsonl", rows), tiny_qwen(work / "model")
+        theirs = of_peer(arguments.peer_python.absolute(), work / "peer", table, model)
+        ours = of_ours(work / "ours", table, model)
+    differences = 0
+    for fact in ("frames", "shape", "visual_tokens", "prompt_tokens", "reply"):
+        differing = [name for name in theirs if ours[name][fact] != theirs[name][fact]]
+        differences += len(differing)
+        print(f"{fact}: equal on {len(theirs) - len(differing)} of {len(theirs)} questions")
+        for name in differing:
+            print(f"  {name}: lmms-eval {theirs[name][fact]!r}, vlmx {ours[name][fact]!r}")
+    print(f"lmms-eval gave {len({each['reply'] for each in theirs.values()})} different replies.")
+    raise SystemExit(differences > 0)
+
+
+if __name__ == "__main__":
+    main()
