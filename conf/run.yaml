@@ -6,6 +6,7 @@ defaults:
   - planner: default
   - reducer: none
   - logger: mlflow
+  - preset: null
   - experiment: null
   - method: null
 
@@ -29,6 +30,7 @@ frame_count: 8
 fps: null  # sample by rate, in place of frame_count
 min_frames: null
 max_frames: null
+frame_rule: vlmx  # or qwen_vl_utils: its positions, even counts and pixel caps
 fit: letterbox  # on a black square; native keeps the shape, and crop takes the centre square
 frame_size: null  # pixels a side, for letterbox and crop; null is the model's own
 min_pixels: null  # for native: bounds for a frame, and a budget for the clip; null is the checkpoint's own
