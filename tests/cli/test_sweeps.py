@@ -197,7 +197,7 @@ def test_sweeping_a_planner_on_a_holdout_needs_an_override_and_uses_are_counted(
     assert len(recorded_uses(vlmx.load_run("shards/shard.index-0").record.manifest)) == 3
 
 
-def test_eight_parallel_jobs_on_a_new_store_and_database(tiny_model, tmp_path):
+def test_parallel_shards_of_a_sweep_on_a_new_store_and_database(tiny_model, tmp_path):
     model = [f"model.name={tiny_model()}", "frame_size=64", "max_tokens=1", "allow_dirty=true"]
     command = [
         sys.executable,
@@ -208,16 +208,21 @@ def test_eight_parallel_jobs_on_a_new_store_and_database(tiny_model, tmp_path):
         f"benchmark.path={write_table(tmp_path)}",
         *model,
     ]
-    command += ["planner.refresh_interval=range(0,8)", "output_dir=sweep", "hydra/launcher=joblib"]
-    # Every worker imports torch and MLflow, so the default suite runs the eight jobs on two.
-    command.append(f"hydra.launcher.n_jobs={child_environment().get('VLMX_TEST_WORKERS', 2)}")
+    command += [
+        "planner.refresh_interval=range(0,4)",
+        "shard.index=0,1",
+        "shard.count=2",
+        "output_dir=sweep",
+        "hydra/launcher=joblib",
+    ]
+    command.append("hydra.launcher.n_jobs=2")
     done = subprocess.run(command, cwd=tmp_path, env=child_environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     _, children = family(f"sqlite:///{tmp_path}/outputs/mlflow.db")
     assert len(children) == 8
     for name, child in children.items():
-        folder = tmp_path / "sweep" / name.replace("=", "-")
-        assert len(rows_of(folder)) == 6
+        folder = tmp_path / "sweep" / name.replace("=", "-").replace(" ", "__")
+        assert len(rows_of(folder)) == (4 if name.endswith("0") else 2)
         assert child.data.metrics == {k: v for k, v in summary_of(folder)["metrics"].items() if v is not None}
     assert sum(child.data.metrics["frames_encoded"] for child in children.values()) == 3 * 8
 

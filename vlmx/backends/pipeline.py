@@ -37,6 +37,8 @@ def run_pipeline(shared: Setup, chunks: Sequence[Chunk]) -> Generator[Result, No
 class PipelineBackend(BatchBackend):
     """`open` settles a `Setup`, which names the model's encoder and generator. The pipeline does the rest."""
 
+    shares_passes = False
+    """Whether a sweep may hold one open for each of its cells at once. A subclass must say so again."""
     _pipeline_setup: Setup | None = None
 
     def answer_all(self, chunks: Sequence[Chunk]) -> Generator[Result, None, None]:

@@ -63,11 +63,9 @@ def resolved(config: DictConfig) -> dict[str, Any]:
     return values
 
 
-def build_logger(config: DictConfig) -> MlflowLogger | None:
+def build_logger(values: Mapping[str, Any] | None) -> MlflowLogger | None:
     """Apart from the rest, so that a job whose other settings are refused can be marked as failed."""
-    logger: MlflowLogger | None = checked(
-        "logger", config.get("logger") and resolved(config.logger), MlflowLogger | None
-    )
+    logger: MlflowLogger | None = checked("logger", values, MlflowLogger | None)
     return logger
 
 

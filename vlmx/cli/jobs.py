@@ -1,65 +1,89 @@
-"""One of Hydra's jobs: its name and folder, and how it reports back to the process that launched it."""
+"""A launcher's jobs. Each is one shard with all the cells of a model, and reports back through the sweep's folder."""
 
 import json
 import logging
-import re
-from collections.abc import Sequence
-from dataclasses import asdict
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import chdir, closing, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
+import psutil
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
 from vlmx.backends.device import claim_gpu
-from vlmx.cli.config import key_declarations
+from vlmx.cli.cells import ComposedCell
 from vlmx.cli.run import JobResult, execute
 from vlmx.cli.terminal import show_progress_messages
-from vlmx.core.declared import Effect
 from vlmx.core.errors import UsageError
-from vlmx.core.secrets import without_secrets
 from vlmx.runs.folder.files import write_json
-from vlmx.runs.folder.sweep import cell_folder_name, read_sweep
+from vlmx.runs.folder.sweep import read_sweep
+from vlmx.runs.progress import Progress
 
 logger = logging.getLogger(__name__)
 
-# A launcher's workers may be on other machines, so they report through files in the sweep's folder.
+# A launcher's workers may be on other machines, so they report through files.
 REPORTS = ".jobs"
+_WATCH_EVERY_S = 0.25
 
 
-def run_alone(config: DictConfig) -> JobResult:
-    return execute(config, Path(config.output_dir), name_for(HydraConfig.get().overrides.task) or None, None)
+@dataclass(frozen=True, kw_only=True)
+class Jobs:
+    """What a launcher calls in each of its jobs."""
 
+    passes_by_job: Sequence[Sequence[Sequence[ComposedCell]]]
+    folders: Sequence[Path]
+    """Of all the cells, in the order in which they are reported."""
+    sweep: Mapping[str, Any]
+    sweep_folder: Path
+    working_folder: Path
+    parent_id: int | None
+    """The launching process, where the jobs run on its machine."""
 
-def run_cell(config: DictConfig) -> None:
-    show_progress_messages()
-    hydra = HydraConfig.get()
-    sweep_folder = Path(hydra.sweep.dir)
-    sweep = read_sweep(sweep_folder)
-    if sweep is None:
-        raise UsageError(f"This job cannot see {sweep_folder}. Put output_dir on a disk that every worker shares.")
-    swept = {key: value for key, value in _by_key(hydra.overrides.task).items() if key in sweep["swept_keys"]}
-    folder = Path(str(config.output_dir)) if "output_dir" in swept else sweep_folder / cell_folder_name(swept)
-    name = " ".join(f"{key}={value}" for key, value in swept.items()) or sweep["name"]
-    if "joblib" in hydra.launcher._target_:
-        claim_gpu(sweep_folder / REPORTS)
-    logger.info("Job %d: %s", hydra.job.num + 1, name)
-    result = execute(config, folder, name, sweep)
-    if result.error is not None:
-        logger.info("Job %d failed; the cause is given at the end.", hydra.job.num + 1)
-    write_json(sweep_folder / REPORTS / f"{hydra.job.num:06d}.json", asdict(result))
+    def __call__(self, _: DictConfig) -> None:
+        show_progress_messages()
+        hydra = HydraConfig.get()
+        if self.parent_id not in (None, os.getpid()):
+            threading.Thread(target=_exit_with, args=(self.parent_id,), daemon=True).start()
+        # Whatever `hydra.job.chdir` says, paths mean what they did where the command was typed.
+        with chdir(self.working_folder if self.working_folder.is_dir() else "."):
+            if read_sweep(self.sweep_folder) is None:
+                raise UsageError(
+                    f"This job cannot see {self.sweep_folder}. Put output_dir on a disk that every worker shares."
+                )
+            if "joblib" in hydra.launcher._target_:
+                claim_gpu(self.sweep_folder / REPORTS)
+            passes = self.passes_by_job[hydra.job.num]
+            with closing(Progress(sum(map(len, passes)))) as progress:
+                for cells in passes:
+                    with env_override(dict(cells[0].environment)):
+                        self._run(cells, progress)
+
+    def _run(self, cells: Sequence[ComposedCell], progress: Progress) -> None:
+        numbers = [self.folders.index(cell.folder) for cell in cells]
+        if len(cells) == 1:
+            logger.info("Cell %d: %s", numbers[0] + 1, cells[0].name)
+        else:
+            logger.info("%d cells share one pass over the clips.", len(cells))
+        for number, result in zip(numbers, execute(cells, self.sweep, progress), strict=True):
+            if result.error is not None:
+                logger.info("Cell %d failed; the cause is given at the end.", number + 1)
+            write_json(self.sweep_folder / REPORTS / f"{number:06d}.json", asdict(result))
 
 
 def reported(sweep_folder: Path) -> list[JobResult]:
     return [JobResult(**json.loads(path.read_text())) for path in sorted((sweep_folder / REPORTS).glob("*.json"))]
 
 
-def name_for(overrides: Sequence[str]) -> str:
-    """The overrides that say what was run, with paths cut to their last part."""
-    unnamed = {"hydra", *(key for key, each in key_declarations().items() if Effect.OPERATIONAL in each.effects)}
-    named = {key: value for key, value in _by_key(overrides).items() if re.split(r"[./]", key)[0] not in unnamed}
-    return " ".join(f"{key}={re.sub(r'[^,]*/(?=[^/,])', '', value)}" for key, value in named.items())
-
-
-def _by_key(overrides: Sequence[str]) -> dict[str, str]:
-    pairs = (without_secrets(override).lstrip("+").partition("=") for override in overrides)
-    return {key: re.sub(r"^'([^']*)'$", r"\1", value) for key, _, value in pairs}
+def _exit_with(parent_id: int) -> None:
+    """A worker that outlived a killed parent would hold its GPU, and its folders against the resume."""
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(parent_id)
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_WATCH_EVERY_S)
+    os._exit(1)

@@ -1,22 +1,25 @@
-"""The launching side of `run`: starts Hydra's jobs under any launcher, and gathers how they ended.
+"""The launching side of `run`: gathers the cells that Hydra composes, launches them, and reports how they ended.
 
+Hydra would launch a job a cell. So its sweep only collects them, and the user's launcher is then given a job a pass.
 `--help` passes through here, so whatever a run needs is imported late.
 """
 
 import logging
+import os
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from vlmx.cli.hydra_errors import explain
@@ -25,9 +28,12 @@ from vlmx.core.errors import UsageError, VlmxError
 from vlmx.core.secrets import without_secrets
 
 if TYPE_CHECKING:
+    from vlmx.cli.cells import ComposedCell
     from vlmx.cli.run import JobResult
 
 logger = logging.getLogger(__name__)
+
+_IN_THIS_PROCESS = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
 
 
 @dataclass
@@ -39,6 +45,9 @@ class _Launch:
     sweep: dict[str, Any] | None = None
     launcher: str = ""
     """The class that runs a sweep's jobs."""
+    launcher_config: Any = None
+    config_loader: Any = None
+    cells: list["ComposedCell"] = field(default_factory=list)
     results: list["JobResult"] = field(default_factory=list)
 
 
@@ -59,7 +68,8 @@ class LaunchCallback(Callback):
         _launch.get().config = config
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        from vlmx.cli.jobs import REPORTS, name_for
+        from vlmx.cli.cells import name_for
+        from vlmx.cli.jobs import REPORTS
         from vlmx.runs.folder.files import writing
         from vlmx.runs.folder.sweep import begin_sweep
 
@@ -78,6 +88,10 @@ class LaunchCallback(Callback):
         if launch.launcher.endswith("submitit_launcher.LocalLauncher"):
             # It makes a job's own folder only after starting the job, which dies if it gets there first.
             config.hydra.launcher.submitit_folder = config.hydra.launcher.submitit_folder.removesuffix("/%j")
+        launch.launcher_config = OmegaConf.to_container(config.hydra.launcher)
+        launch.config_loader = GlobalHydra.instance().config_loader()
+        with open_dict(config):
+            config.hydra.launcher = {"_target_": _IN_THIS_PROCESS}
         shutil.rmtree(folder / REPORTS, ignore_errors=True)
         launch.held.callback(_hide_secrets, folder / "multirun.yaml")
 
@@ -86,7 +100,8 @@ def run_jobs(compose_and_call: Callable[[Any], Callable[[], None]], arguments: S
     with ExitStack() as held:
         _launch.set(launch := _Launch(held))
         try:
-            compose_and_call(_job)()
+            compose_and_call(_collect)()
+            _start(launch)
         except KeyboardInterrupt:
             if launch.config is not None:
                 _close_sweep(launch, "KILLED")
@@ -113,13 +128,67 @@ def run_jobs(compose_and_call: Callable[[Any], Callable[[], None]], arguments: S
         return 2 if statuses == {2} else int(statuses != {0})
 
 
-def _job(config: DictConfig) -> None:
-    from vlmx.cli.jobs import run_alone, run_cell
+def _collect(config: DictConfig) -> None:
+    from vlmx.cli.cells import composed
 
-    if HydraConfig.get().mode == RunMode.MULTIRUN:
-        run_cell(config)
-    else:
-        _launch.get().results.append(run_alone(config))
+    launch, is_sweep = _launch.get(), HydraConfig.get().mode == RunMode.MULTIRUN
+    assert launch.config is not None
+    launch.cells.append(composed(config, launch.sweep, Path(launch.config.hydra.sweep.dir) if is_sweep else None))
+
+
+def _start(launch: _Launch) -> None:
+    if launch.config is None:
+        return
+    from hydra.core.utils import env_override
+
+    from vlmx.cli.run import execute
+    from vlmx.runs.progress import Progress
+
+    if launch.sweep is not None:
+        _start_sweep(launch, launch.config, launch.sweep)
+        return
+    with closing(Progress(1)) as progress, env_override(dict(launch.cells[0].environment)):
+        launch.results += execute(launch.cells, None, progress)
+
+
+def _start_sweep(launch: _Launch, config: DictConfig, sweep: dict[str, Any]) -> None:
+    from hydra._internal.callbacks import Callbacks
+    from hydra.core.plugins import Plugins
+    from hydra.types import HydraContext
+
+    from vlmx.cli.cells import passes
+    from vlmx.cli.jobs import Jobs
+
+    folder, found = Path(config.hydra.sweep.dir), passes(launch.cells)
+    by_job = [found] if launch.launcher == _IN_THIS_PROCESS else [[cells] for cells in found]
+    with open_dict(config):
+        config.hydra.launcher = launch.launcher_config
+    OmegaConf.save(config, folder / "multirun.yaml")
+    if "joblib" in launch.launcher:
+        if config.hydra.launcher.n_jobs > len(by_job) and len(launch.cells) > len(by_job):
+            logger.info(
+                "Cells share a job. To use more workers, sweep shards too: 'shard.index=range(0,N)' shard.count=N"
+            )
+        cores = os.cpu_count() or 1
+        asked = (
+            config.hydra.launcher.n_jobs % (cores + 1)
+            if config.hydra.launcher.n_jobs < 0
+            else config.hydra.launcher.n_jobs
+        )
+        config.hydra.launcher.n_jobs = min(asked, len(by_job))
+    is_here = "joblib" in launch.launcher or launch.launcher.endswith("LocalLauncher")
+    jobs = Jobs(
+        passes_by_job=by_job,
+        folders=list(dict.fromkeys(cell.folder for cell in launch.cells)),
+        sweep=sweep,
+        sweep_folder=folder,
+        working_folder=Path.cwd(),
+        parent_id=os.getpid() if is_here else None,
+    )
+    context = HydraContext(config_loader=launch.config_loader, callbacks=Callbacks())
+    launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=jobs, config=config)
+    for ended in launcher.launch([job[0][0].overrides for job in by_job], initial_job_idx=0):
+        _ = ended.return_value  # raises what the job raised
 
 
 def _close_sweep(launch: _Launch, status: str) -> None:
@@ -127,7 +196,7 @@ def _close_sweep(launch: _Launch, status: str) -> None:
     from vlmx.cli.jobs import reported
     from vlmx.runs.folder.sweep import cell_folders, close_abandoned
 
-    if launch.config is None or launch.sweep is None:
+    if launch.config is None or launch.sweep is None or not launch.cells:
         return
     folder = Path(launch.config.hydra.sweep.dir)
     results = reported(folder)
@@ -136,7 +205,7 @@ def _close_sweep(launch: _Launch, status: str) -> None:
     abandoned = close_abandoned(folder, has_reported) if "joblib" in launch.launcher else []
     if abandoned or any(result.tracking_uri for result in results) or (status == "KILLED" and cell_folders(folder)):
         try:
-            if (tracker := build_logger(launch.config)) is not None:
+            if (tracker := build_logger(launch.cells[0].values.get("logger"))) is not None:
                 for run in abandoned:
                     tracker.log_run(run)
                 tracker.update_sweep(launch.sweep, folder, status=status)

@@ -5,11 +5,11 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import hydra
 from hydra.errors import HydraException
@@ -66,24 +66,35 @@ def _dispatch(arguments: Sequence[str]) -> int:
     with _as_argv(hydra_arguments):
         if verb == "run":
             return run_jobs(compose_and_call, arguments)
-        statuses: list[int] = []
-        compose_and_call(partial(_call_verb, verb, statuses))()
-        return max(statuses, default=0)
-
-
-def _call_verb(verb: str, statuses: list[int], config: DictConfig) -> None:
-    from vlmx.cli.config import resolved
+        configs: list[dict[str, Any]] = []
+        compose_and_call(partial(_collect, configs))()
+    if not configs:  # --cfg or --info
+        return 0
     from vlmx.cli.typed import call_checked
 
-    # Caught here, or Hydra would add a line of its own.
+    module = import_module(f"vlmx.cli.verbs.{verb}")
+    if hasattr(module, "main_for_all"):
+        return _status_of(partial(module.main_for_all, configs))
+    return max(_status_of(partial(call_checked, module.main, config)) for config in configs)
+
+
+def _collect(configs: list[dict[str, Any]], config: DictConfig) -> None:
+    from vlmx.cli.config import resolved
+
+    configs.append(resolved(config))
+
+
+def _status_of(verb: Callable[[], int | None]) -> int:
     try:
-        statuses.append(call_checked(import_module(f"vlmx.cli.verbs.{verb}").main, resolved(config)) or 0)
+        return verb() or 0
     except VlmxError as error:
         print_error(error)
-        statuses.append(2 if isinstance(error, UsageError) else 1)
+        return 2 if isinstance(error, UsageError) else 1
+    except BrokenPipeError:
+        raise
     except OSError as error:
         print_error(f"{error}. Check the path, its permissions and the free space.")
-        statuses.append(2)
+        return 2
 
 
 @contextmanager

@@ -14,6 +14,7 @@ _FIGURES = {
     "agreement": "agreement",
     "reuse_ratio_mean": "reuse",
     "effective_fresh_frames": "fresh frames",
+    "seconds_per_item": "seconds an item",
     "tower_speedup": "tower speed-up",
     "end_to_end_speedup": "overall speed-up",
 }
@@ -58,6 +59,8 @@ def scores_table(runs: Sequence[Run], failed: Sequence[str] = ()) -> str:
     for prefix in ("chance", "dense", "official"):
         columns[prefix] = [_number(run.metrics.get(f"{prefix}_{run.record.benchmark.headline}")) for run in runs]
     columns |= {label: [_number(run.metrics.get(name)) for run in runs] for name, label in _FIGURES.items()}
+    if any(run.record.cache_mode == "pruned" or run.config.get("reducer") for run in runs):
+        columns["visual tokens"] = [f"{run.metrics.get('visual_tokens', 0):.0f}" for run in runs]
     columns |= {
         label: [str(run.metrics.get(name, 0)) for run in runs]
         for name, label in _COUNTS.items()

@@ -1,17 +1,14 @@
 """One run, from a benchmark and a backend to a finished folder."""
 
 import json
-import logging
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from vlmx.core.construction import running
-from vlmx.core.errors import VlmxError
 from vlmx.core.options import RunOptions
 from vlmx.core.presets import Preset
 from vlmx.core.protocols import Backend, BackendInfo, Benchmark, BenchmarkInfo, Parts, Planner
@@ -34,10 +31,10 @@ from vlmx.runs.folder.released import read_back
 from vlmx.runs.folder.results_file import read_rows
 from vlmx.runs.folder.resume import Wanted, begin_or_resume
 from vlmx.runs.folder.summary import tally_for
-from vlmx.runs.loop import Recorder, work_through
+from vlmx.runs.loop import Recorder
+from vlmx.runs.progress import Progress
 from vlmx.runs.selection import select_unsharded, shard_of
-
-logger = logging.getLogger(__name__)
+from vlmx.runs.together import run_together
 
 
 def evaluate(
@@ -83,26 +80,11 @@ class Job(Parts):
     sweep: Mapping[str, Any] | None = None
 
     def run(self, folder: Path) -> run_folder.Run:
-        with running(self.benchmark, self.model, self.planner, self.settings):
-            prepared = self.prepare()
-            try:
-                backend = self.model.open(self.settings, prepared.info, self.planner)
-                with self.holding(folder, prepared, backend) as record:
-                    recorder = self.recorder(folder, record, prepared, backend)
-                    try:
-                        work_through([recorder])
-                    finally:
-                        recorder.close()
-                    if recorder.refusal is not None:
-                        raise recorder.refusal
-            except OSError as error:
-                raise VlmxError(
-                    f"The run in {folder} stopped on a disk error: {error}. Its finished rows are safe. "
-                    "Free some space or mend the disk, then resume it."
-                ) from error
-            finally:
-                self.model.close()
-        return run_folder.load_run(folder)
+        with closing(Progress(1)) as progress:
+            (end,) = run_together([(self, folder)], progress)
+        if isinstance(end, Exception):
+            raise end
+        return end
 
     def prepare(self) -> Prepared:
         """Refuses what it can without a model. It describes the parts, so it comes before any of them is used."""
@@ -185,10 +167,6 @@ class Job(Parts):
         results, items = folder / run_folder.RESULTS, prepared.items
         statuses = {row["item_id"]: row["status"] for row in read_rows(results)}
         failed = {item_id for item_id, status in statuses.items() if status == "error"}
-        if statuses:
-            logger.info("Resuming: %d of %d items are done.", len(statuses) - len(failed), len(items))
-        for note in record.notes:
-            logger.info("Note: %s", note)
         return Recorder(
             Examiner(self.benchmark, prepared.info, self.model, backend, self.settings, prepared.selected),
             [item for item in items if statuses.get(item.item_id) != "ok"],
@@ -197,4 +175,5 @@ class Job(Parts):
             tally=tally_for(record, (row for row in read_rows(results) if row["status"] == "ok")),
             options=self.options,
             failed_before=failed | {item.item_id for item in prepared.missing},
+            is_resumed=bool(statuses),
         )

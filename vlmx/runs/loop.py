@@ -2,14 +2,10 @@
 
 import logging
 import os
-import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
-
-from tqdm import tqdm
 
 from vlmx.core.errors import UsageError
 from vlmx.core.options import RunOptions
@@ -20,12 +16,12 @@ from vlmx.runs.folder.files import RESULTS, SUMMARY, write_json, write_results
 from vlmx.runs.folder.record import RunRecord
 from vlmx.runs.folder.results_file import encode_row, read_rows
 from vlmx.runs.folder.summary import summarise
+from vlmx.runs.progress import Progress
 from vlmx.scoring.tally import Tally
 
 logger = logging.getLogger(__name__)
 
 STOP_FILE, ERROR_STREAK, INTERRUPTED = "stop_file", "error_streak", "interrupted"
-_PROGRESS_IN_A_LOG: dict[str, Any] = {"delay": 30, "mininterval": 30, "bar_format": "{l_bar}{bar}{r_bar}\n"}
 
 
 class Recorder:
@@ -41,16 +37,18 @@ class Recorder:
         tally: Tally,
         options: RunOptions,
         failed_before: set[str],
+        is_resumed: bool,
     ) -> None:
         self.examiner, self.tasks, self.record, self.options = examiner, examiner.tasks(to_do), record, options
-        self._folder, self._tally, self._streak = folder, tally, _Streak(failed_before)
+        self.n_to_do, self.is_resumed = len(to_do), is_resumed
+        self._folder, self.tally, self._streak = folder, tally, _Streak(failed_before)
         self.stop_reason: str | None = INTERRUPTED
         self.refusal: UsageError | None = None
         (folder / RESULTS).touch()
 
     def begin_chunk(self) -> None:
         if self.examiner.cell.is_running:
-            write_json(self._folder / SUMMARY, summarise(self.record, self._tally))
+            write_json(self._folder / SUMMARY, summarise(self.record, self.tally))
             if self.options.stop_file is not None and self.options.stop_file.exists():
                 self.stop(STOP_FILE)
 
@@ -61,7 +59,7 @@ class Recorder:
             for row in self.examiner.rows(task, result) if self.examiner.cell.is_running else ():
                 with (self._folder / RESULTS).open("ab") as file:
                     file.write(encode_row(row))
-                self._tally.add(row)
+                self.tally.add(row)
                 count += 1
                 if self._streak.after(row) >= self.options.max_error_streak:
                     logger.error("Stopping after %d failures in a row. The last: %s", self._streak.length, row["error"])
@@ -84,30 +82,24 @@ class Recorder:
             self.examiner.cell.is_running, self.stop_reason = False, reason
 
 
-def work_through(recorders: Sequence[Recorder]) -> None:
+def work_through(recorders: Sequence[Recorder], progress: Progress) -> None:
     """One pass over the clips, for cells that share a model."""
+    if not recorders:
+        return
     by_cell = {recorder.examiner.cell: recorder for recorder in recorders}
     tasks = [task for recorder in recorders for task in recorder.tasks]
     missing = {task: error for task in tasks if (error := by_cell[task.cell].examiner.missing_video(task))}
     chunks = list(_chunks(tasks, min(recorder.options.chunk_size for recorder in recorders)))
     present = [[kept for clip in chunk if (kept := [task for task in clip if task not in missing])] for chunk in chunks]
-    planned = sum(recorder.record.n_planned for recorder in recorders)
-    progress = tqdm(
-        total=planned,
-        initial=planned - sum(len(task.items) for task in tasks),
-        unit="item",
-        smoothing=0,  # a clip's rows come in a burst
-        leave=False,
-        **({} if sys.stderr.isatty() else _PROGRESS_IN_A_LOG),
-    )
-    with progress, closing(answers(recorders[0].examiner.cell.backend, present)) as results:
+    progress.advance(0, recorders)
+    with closing(answers(recorders[0].examiner.cell.backend, present)) as results:
         for chunk in chunks:
             for recorder in recorders:
                 recorder.begin_chunk()
             for task in (task for clip in chunk for task in clip):
                 while by_cell[task.cell].examiner.is_waiting(task):
                     answered, result = (task, missing[task]) if task in missing else next(results)
-                    progress.update(by_cell[answered.cell].add(answered, result))
+                    progress.advance(by_cell[answered.cell].add(answered, result), recorders)
             for recorder in recorders:
                 recorder.end_chunk()
             if not any(cell.is_running for cell in by_cell):

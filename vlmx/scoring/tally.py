@@ -84,6 +84,12 @@ class Tally:
     def groups(self) -> list[str]:
         return [scope[0] for scope in self._means if len(scope) == 1]
 
+    @property
+    def score_so_far(self) -> float | None:
+        """The headline, without the work of `metrics`."""
+        has_any = self._benchmark.headline in self._means[()]
+        return self._overall(self._benchmark.headline) if has_any else None
+
     def strata(self, metric: str) -> list[tuple[NDArray[np.float64], NDArray[np.float64]]]:
         """Each unit's total score and item count, in the order of the rows, as `scoring.statistics` takes them."""
         return [

@@ -29,6 +29,8 @@ _GRIDS_VERSION = 1
 class HfModel(LocalModel):
     """Its own processor and `generate`, a question at a time. Where its features form a grid, they can be reused."""
 
+    shares_passes = True
+
     def _default_mode(self, settings: Settings, planner: Planner | None) -> CacheMode:
         return "dense" if planner is None and settings.control != "random_reuse" else "default"
 

@@ -64,6 +64,8 @@ class LocalModel(PipelineBackend):
     `name` may also be a model that is already loaded, with its `processor`. It runs where and as it is.
     """
 
+    shares_passes = True
+
     def __init__(
         self,
         name: Vouched[str | LoadedModel],

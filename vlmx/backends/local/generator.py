@@ -60,7 +60,7 @@ class LocalGenerator:
             else:
                 turns.setdefault(id(turn.prefix), []).append(turn)
         answer = partial(self._answer, _Held(), is_timed)
-        for batch in self._batches(list(turns.values())):
+        for batch in self._batches(sorted(turns.values(), key=lambda alike: len(alike[0].prefix))):
             yield from ((turn.request, reply) for turn, reply in in_halves(answer, batch, _middle))
 
     def _batches(self, by_prefix: Sequence[Sequence["Turn"]]) -> Iterator[list["Turn"]]:

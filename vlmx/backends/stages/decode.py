@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,13 +76,14 @@ def has_features(shared: Setup, clip: Decoded) -> bool:
 def _locate(shared: Setup, setup_of: Callable[[Task], Setup], tasks: Sequence[Task], ends_chunk: bool) -> _Clips:
     found = _Clips(ends_chunk=ends_chunk)
     held: dict[str, Frame] = {}
+    locate = cache(shared.reader.locate)  # most cells of a sweep sample alike
     for task in (task for task in tasks if task.cell.is_running):
         setup = setup_of(task)
         try:
             if setup.settings.control == "blind":
                 sample, shown = None, Shown(duration_s=shared.reader.index(task.clip).duration_s)
             else:
-                sample = shared.reader.locate(task.clip, setup.sampler)
+                sample = locate(task.clip, setup.sampler)
                 _require_room(setup, shown := show(sample, setup.settings))
         except Exception as error:
             found.failures.append((task, error))
@@ -110,11 +111,12 @@ def _require_room(setup: Setup, shown: Shown) -> None:
 
 def _read(shared: Setup, located: _Clips) -> _Clips:
     done = replace(located, decoded=[])
+    read = cache(lambda sample: shared.reader.read(sample, located.decoded[0].held))
     for clip in located.decoded:
         setup, sample, shown = clip.setup, clip.sample, clip.shown
         try:
             if sample is not None and _needs_pixels(shared, clip, sample):
-                shown = show(sample := shared.reader.read(sample, clip.held), setup.settings)
+                shown = show(sample := read(sample), setup.settings)
             clip = replace(clip, sample=sample, shown=shown, feature_keys=_feature_keys(setup, shown))
             if setup.pack is not None:
                 packed = replace(shown, pixels=None, packed=setup.pack(clip.task.clip, shown))

@@ -1,7 +1,8 @@
 """The verbs. Each has a root config `conf/VERB.yaml`. `run` goes through `cli.launch`; each other has a `main` here.
 
 That function takes the config's keys as keyword arguments, checked against its annotations, with every `_target_`
-built. It returns the exit status, or None for 0.
+built. It returns the exit status, or None for 0. A verb that takes a sweep as a whole has `main_for_all` instead, which
+is given every cell's config.
 """
 
 VERBS = {
@@ -15,7 +16,7 @@ VERBS = {
     "report": "Write the HTML report and the figures",
     "rescore": "Score runs again, without the model",
     "export": "Write a leaderboard submission",
-    "merge": "Join shards into one run",
+    "merge": "Join shards into one run a cell",
     "log": "Send run folders to MLflow",
     "ui": "Open MLflow on the store",
     "cache": "Show or trim the store of frames, features and answers",

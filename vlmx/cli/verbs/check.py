@@ -1,16 +1,21 @@
 """`check`: verify a run's videos and device, and estimate its time, without writing a run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from vlmx.backends.clips import ClipReader
+from vlmx.cli.cells import ComposedCell, passes
 from vlmx.cli.config import build_job
 from vlmx.cli.terminal import plain
+from vlmx.cli.typed import checked
 from vlmx.core.checks import require_range
 from vlmx.core.errors import ItemError, VideoError
+from vlmx.core.protocols import BackendInfo, Benchmark
 from vlmx.core.records import Clip, Item
 from vlmx.runs import preflight
 from vlmx.runs.clip_rows import Examiner, clips_of
@@ -23,37 +28,59 @@ from vlmx.video.sampler import Sampler
 _PROBE_PX = 64
 
 
-def main(*, sample_clips: int, **config: Any) -> int:
+@dataclass(frozen=True)
+class _Checked:
+    job: Job
+    items: Sequence[Item]
+    clips: Mapping[Clip, Sequence[Item]]
+
+
+def main_for_all(configs: Sequence[Mapping[str, Any]]) -> int:
+    """One estimate for all of a sweep's cells, with what they share counted once."""
+    sample_clips = checked("sample_clips", configs[0]["sample_clips"], int)
     require_range("sample_clips", sample_clips, 0)
+    cells = [
+        ComposedCell(
+            name=None, folder=Path(str(number)), values={k: v for k, v in config.items() if k != "sample_clips"}
+        )
+        for number, config in enumerate(configs)
+    ]
+    by_pass = [[_checked(cell.values) for cell in together] for together in passes(cells)]
+    every = [cell for together in by_pass for cell in together]
+    for line in dict.fromkeys(
+        f"{c.job.benchmark.info().name}: {len(c.items)} items on {len(c.clips)} clips." for c in every
+    ):
+        print(line)
+    clips = {clip: (cell.job.benchmark, items[0]) for cell in every for clip, items in cell.clips.items()}
+    durations_s = _check_videos(every[0].job, clips)
+    print(f"Videos: {len(durations_s)} of {len(clips)} clips can be read.")
+    if sample_clips and not _check_models(by_pass, sorted(durations_s, key=durations_s.__getitem__), sample_clips):
+        return 1
+    return int(len(durations_s) < len(clips))
+
+
+def _checked(config: Mapping[str, Any]) -> _Checked:
     job, _ = build_job(config)
     info = job.benchmark.info()
     preflight.require_fit(job.settings, info)
     items = select_items(job.benchmark.items(), job.selection, info.name)
     preflight.require_gold(items, info)
-    clips = clips_of(items, job.settings)
-    print(f"{info.name}: {len(items)} items on {len(clips)} clips.")
-    durations_s = _check_videos(job, clips)
-    print(f"Videos: {len(durations_s)} of {len(clips)} clips can be read.")
-    if sample_clips:
-        readable = [clips[clip] for clip in sorted(durations_s, key=durations_s.__getitem__)]
-        if not _check_model(job, readable, sample_clips):
-            return 1
-    return int(len(durations_s) < len(clips))
+    return _Checked(job, items, clips_of(items, job.settings))
 
 
-def _check_videos(job: Job, clips: Mapping[Clip, Sequence[Item]]) -> dict[Clip, float]:
+def _check_videos(job: Job, clips: Mapping[Clip, tuple[Benchmark, Item]]) -> dict[Clip, float]:
     """Print every fault, and give the durations of the clips that decode. The indexes are kept for the run."""
     reader = ClipReader(Store.for_run(job.settings), job.settings.decode_timeout_s)
     durations_s, said = {}, set()
     try:
-        for clip, items in tqdm(clips.items(), unit="clip", leave=False, disable=None):
-            remedy, findings = job.benchmark.missing_video_remedy(items[0]), []
+        for clip, (benchmark, item) in tqdm(clips.items(), unit="clip", leave=False, disable=None):
+            remedy, findings = benchmark.missing_video_remedy(item), []
             try:
                 if not clip.path.exists():
                     findings.append(f"missing: {clip.path}. {remedy}")
                 else:
                     sample = reader.read(reader.locate(clip, Sampler(1, "uniform", _PROBE_PX)))
-                    preflight.require_expected_duration(items[0], sample.duration_s)
+                    preflight.require_expected_duration(item, sample.duration_s)
                     durations_s[clip] = sample.duration_s
                     findings += [f"flagged: {clip.path}: {warning}" for warning in sample.warnings]
             except VideoError as error:
@@ -67,28 +94,43 @@ def _check_videos(job: Job, clips: Mapping[Clip, Sequence[Item]]) -> dict[Clip, 
     return durations_s
 
 
-def _check_model(job: Job, clips: Sequence[Sequence[Item]], sample_clips: int) -> bool:
-    if not clips:
+def _check_models(by_pass: Sequence[Sequence[_Checked]], readable: Sequence[Clip], sample_clips: int) -> bool:
+    if not readable:
         print("Model: not tried, as there is no video to try it on.")
         return False
     try:
-        # With the store on, whatever it happened to hold would shorten the estimate.
-        backend = job.model.open(replace(job.settings, feature_replay=False), job.benchmark.info(), job.planner)
-        print(f"Device: {job.model.check_device() or 'this backend has none here to test.'}")
-        items = [item for members in clips for item in members]
-        examiner = Examiner(job.benchmark, job.benchmark.info(), job.model, backend, job.settings, items)
-        seconds = estimate_seconds(examiner, clips, sample_clips)
+        estimates = [_estimate(together, readable, sample_clips) for together in by_pass]
     except ItemError as error:
         print(f"Model: {plain(error)}")
         return False
-    finally:
-        job.model.close()
-    overlap = (
-        f", less if the server takes {backend.concurrent_clips} clips at once" if backend.concurrent_clips > 1 else ""
+    seconds, cells = sum(seconds for seconds, _ in estimates), sum(map(len, by_pass))
+    at_once = max(backend.concurrent_clips for _, backend in estimates)
+    overlap = f", less if the server takes {at_once} clips at once" if at_once > 1 else ""
+    whole = f" for all {cells} cells, in {len(by_pass)} pass{'es' * (len(by_pass) > 1)}," if cells > 1 else ""
+    timed_count = min(sample_clips, len(readable))
+    print(
+        f"Time: about {_duration(seconds)}{whole} from an empty store, judging by {timed_count} of the clips{overlap}."
     )
-    timed_count = min(sample_clips, len(clips))
-    print(f"Time: about {_duration(seconds)} from an empty store, judging by {timed_count} of the clips{overlap}.")
     return True
+
+
+def _estimate(cells: Sequence[_Checked], readable: Sequence[Clip], sample_clips: int) -> tuple[float, BackendInfo]:
+    with ExitStack() as opened:
+        by_timing: dict[bool, dict[Examiner, _Checked]] = {}
+        for cell in cells:
+            job, info = cell.job, cell.job.benchmark.info()
+            # With the store on, whatever it happened to hold would shorten the estimate.
+            settings = replace(job.settings, feature_replay=False)
+            backend = opened.enter_context(closing(job.model)).open(settings, info, job.planner)
+            preflight.require_honoured(settings, backend)
+            examiner = Examiner(job.benchmark, info, job.model, backend, settings, cell.items)
+            by_timing.setdefault(bool(backend.environment.get("timed")), {})[examiner] = cell
+        print(f"Device: {cells[0].job.model.check_device() or 'this backend has none here to test.'}")
+        seconds = 0.0
+        for together in by_timing.values():
+            clips = [{e: cell.clips[clip] for e, cell in together.items() if clip in cell.clips} for clip in readable]
+            seconds += estimate_seconds(clips, sample_clips) if (clips := list(filter(None, clips))) else 0
+    return seconds, backend
 
 
 def _duration(seconds: float) -> str:

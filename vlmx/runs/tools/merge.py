@@ -3,27 +3,57 @@
 import heapq
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from vlmx.core.errors import UsageError
 from vlmx.runs.folder.files import Run, load_run, require_unused, write_results, write_start, writing
 from vlmx.runs.folder.identity import conflicts, describe_differences
 from vlmx.runs.folder.record import with_environment
+from vlmx.runs.folder.sweep import begin_sweep, cell_folder_name
 
 
-def merge(shards: Sequence[Run], folder: Path) -> Run:
+def merge_cells(runs: Sequence[Run], folder: Path) -> list[Run]:
+    """The shards of one run go into `folder`, and those of a sweep's cells each into a folder below it."""
+    cells: list[list[Run]] = []
+    for run in runs:
+        alike = (cell for cell in cells if not conflicts(cell[0].record.identity, run.record.identity, ["shard.index"]))
+        if (cell := next(alike, None)) is None:
+            cells.append(cell := [])
+        cell.append(run)
+    sweep = runs[0].record.sweep
+    if len(cells) == 1 or not all(run.record.sweep for run in runs) or sweep is None:
+        return [merge(runs, folder)]
+    for cell in cells:  # all are checked before any is written
+        try:
+            _require_complete(cell)
+        except UsageError as error:
+            raise UsageError(f"In the cell {_unsharded(cell[0])}: {error}") from None
+    swept = [dict(word.partition("=")[::2] for word in _unsharded(cell[0]).split()) for cell in cells]
+    if len(set(map(cell_folder_name, swept))) < len(cells):
+        return [merge(runs, folder)]  # two cells of one name differ in something else, which this explains
+    with writing(folder):
+        require_unused(folder)
+        whole = begin_sweep(folder, sweep["name"], list(swept[0]))
+        parent = {key: whole[key] for key in ("sweep_id", "name")}
+        return [
+            merge(cell, folder / cell_folder_name(values), parent) for cell, values in zip(cells, swept, strict=True)
+        ]
+
+
+def merge(shards: Sequence[Run], folder: Path, sweep: Mapping[str, Any] | None = None) -> Run:
     _require_complete(shards)
     first = shards[0].record
     record = replace(
         first,
         run_id=uuid.uuid4().hex,
-        name=" ".join(word for word in first.name.split() if not word.startswith("shard.")) or first.benchmark.name,
+        name=_unsharded(shards[0]),
         settings={**first.settings, "shard.index": 0, "shard.count": 1},
         n_planned=first.n_selected,
         notes=tuple(dict.fromkeys(note for shard in shards for note in shard.record.notes)),
-        sweep=None,
+        sweep=sweep,
     )
     for shard in shards:
         for environment in (shard.record.environment, *shard.record.later_environments):
@@ -34,6 +64,11 @@ def merge(shards: Sequence[Run], folder: Path) -> Run:
         write_start(folder, record, config)
         write_results(folder, record, heapq.merge(*(shard.rows() for shard in shards), key=lambda row: row["position"]))
     return load_run(folder)
+
+
+def _unsharded(shard: Run) -> str:
+    words = (word for word in shard.record.name.split() if not word.startswith("shard."))
+    return " ".join(words) or shard.record.benchmark.name
 
 
 def _require_complete(shards: Sequence[Run]) -> None:

@@ -1,0 +1,95 @@
+"""The cells that Hydra composes, as plain values, and which of them can share a pass over the clips."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.utils import get_object
+from omegaconf import DictConfig
+
+from vlmx.cli.config import key_declarations, resolved
+from vlmx.core.declared import Effect
+from vlmx.core.errors import UsageError
+from vlmx.core.secrets import without_secrets
+from vlmx.runs.folder.sweep import cell_folder_name
+
+# A pass has one model, one set of decoders and one store.
+_OF_A_PASS = ("model", "shard", "feature_replay", "feature_cache_dir", "feature_cache_max_gb", "decode_timeout_s")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComposedCell:
+    name: str | None
+    folder: Path
+    values: Mapping[str, Any]
+    """The resolved config. If it could not be resolved, `refusal` says why, and only its logger is here."""
+    refusal: str | None = None
+    overrides: tuple[str, ...] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """What `hydra.job.env_set` gives it."""
+
+
+def composed(config: DictConfig, sweep: Mapping[str, Any] | None, sweep_folder: Path | None) -> ComposedCell:
+    """Call it within Hydra's job."""
+    hydra, refusal = HydraConfig.get(), None
+    try:
+        values = resolved(config)
+    except UsageError as error:
+        refusal, values = str(error), {"logger": config.get("logger") and _or_none(config.logger)}
+    if sweep is None or sweep_folder is None:
+        name, folder = name_for(hydra.overrides.task) or None, Path(config.output_dir)
+    else:
+        swept = {key: value for key, value in _by_key(hydra.overrides.task).items() if key in sweep["swept_keys"]}
+        name = " ".join(f"{key}={value}" for key, value in swept.items()) or sweep["name"]
+        folder = Path(str(config.output_dir)) if "output_dir" in swept else sweep_folder / cell_folder_name(swept)
+    return ComposedCell(
+        name=name,
+        folder=folder,
+        values=values,
+        refusal=refusal,
+        overrides=tuple(hydra.overrides.task),
+        environment={key: str(value) for key, value in hydra.job.env_set.items()},
+    )
+
+
+def passes(cells: Sequence[ComposedCell]) -> list[list[ComposedCell]]:
+    """Those of one model come in a row, so that it is loaded once. A cell that was named twice runs once."""
+    groups: dict[str, list[ComposedCell]] = {}
+    for cell in {cell.folder: cell for cell in cells}.values():
+        shared = [*(cell.values.get(key) for key in _OF_A_PASS), cell.environment]
+        groups.setdefault(json.dumps(shared if _shares_passes(cell) else str(cell.folder), default=str), []).append(
+            cell
+        )
+    models = [str((group[0].values.get("model") or {}).get("name")) for group in groups.values()]
+    return [group for _, group in sorted(zip(models, groups.values(), strict=True), key=lambda p: models.index(p[0]))]
+
+
+def name_for(overrides: Sequence[str]) -> str:
+    """The overrides that say what was run, with paths cut to their last part."""
+    unnamed = {"hydra", *(key for key, each in key_declarations().items() if Effect.OPERATIONAL in each.effects)}
+    named = {key: value for key, value in _by_key(overrides).items() if re.split(r"[./]", key)[0] not in unnamed}
+    return " ".join(f"{key}={re.sub(r'[^,]*/(?=[^/,])', '', value)}" for key, value in named.items())
+
+
+def _shares_passes(cell: ComposedCell) -> bool:
+    """A user's class may load a model of its own each time that it is opened, so its cells take turns."""
+    try:
+        return bool(vars(get_object(cell.values["model"]["_target_"])).get("shares_passes"))
+    except Exception:  # building the job explains it
+        return False
+
+
+def _or_none(config: DictConfig) -> dict[str, Any] | None:
+    try:
+        return resolved(config)
+    except UsageError:
+        return None
+
+
+def _by_key(overrides: Sequence[str]) -> dict[str, str]:
+    pairs = (without_secrets(override).lstrip("+").partition("=") for override in overrides)
+    return {key: re.sub(r"^'([^']*)'$", r"\1", value) for key, _, value in pairs}
