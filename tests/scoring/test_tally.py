@@ -98,7 +98,7 @@ def test_questions_on_one_video_widen_the_interval():
 def test_the_official_rule_is_reported_beside_ours():
     info = BenchmarkInfo(name="v", official_rule="videomme")
     options = {"options": ("w", "x", "y", "z"), "answer_index": 2}
-    metrics = Tally(info, [row(info, text, **options) for text in ("C", "Answer: C", "", "B")]).metrics()
+    metrics = Tally(info, [row(info, text, **options) for text in ("C", "Best answer: C", "", "B")]).metrics()
     assert (metrics["accuracy"], metrics["official_accuracy"]) == (2 / 4, 1 / 3)
     assert (metrics["official_rows_differ"], metrics["official_rows_dropped"]) == (2, 1)
 

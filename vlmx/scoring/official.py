@@ -56,8 +56,8 @@ def _labels_quoted(text: str, options: Sequence[str]) -> dict[str, int]:
 
 
 def _videomme(text: str, options: Sequence[str], gold: str) -> bool | None:
-    # Two missing commas join the scorer's list of prefixes, so "Best answer:" alone is kept and read as B.
-    capital = re.search("[A-D]", text.replace("Best answer:Best option:", ""))
+    # A missing comma joins two of the scorer's prefixes, so "Best answer:" alone is kept and read as B.
+    capital = re.search("[A-D]", text.replace("Best answer:Best option:", "").replace("Answer:", ""))
     return capital.group() == gold if capital else None
 
 
@@ -75,8 +75,11 @@ def _mvp(text: str, options: Sequence[str], gold: str) -> bool:
 
 def _vlmaxxing(text: str, options: Sequence[str], gold: str) -> bool:
     capitals, labels = text.strip().upper(), _labels(options)
-    letters = [letter for letter in (capitals[:1], *re.findall(r"\b[A-Z]\b", capitals)) if letter in labels]
-    return (letters[:1] or list(_labels_quoted(text, options))) == [gold]
+    if capitals[:1] in labels:
+        return capitals[0] == gold
+    opening = re.split("[.!?\n]", capitals)[0]
+    letters = {letter for letter in labels if re.search(rf"\b{letter}\b", opening)}
+    return (letters or set(_labels_quoted(text, options))) == {gold}
 
 
 def _tomato_lmms_eval(text: str, options: Sequence[str], gold: str) -> bool:
