@@ -10,7 +10,7 @@ import pytest
 from tests.support.miniatures import parquet
 from vlmx.benchmarks.custom import Custom
 from vlmx.benchmarks.tables import reading, workbook
-from vlmx.core.errors import UsageError
+from vlmx.core.errors import ItemError, UsageError
 from vlmx.core.records import Clip, View
 
 HEADER = ["id", "video", "question", "A", "B", "C", "answer", "group", "clip_start_s", "clip_end_s"]
@@ -283,3 +283,47 @@ def test_fps_is_for_folders_of_pictures(load, tmp_path):
     (tmp_path / "frames").mkdir()
     items = load("\n".join(one_row(**CHOICE, video=v, fps=3) for v in ("frames", "v.mp4")), "t.jsonl").items()
     assert [item.clip for item in items] == [Clip(tmp_path / "frames", folder_fps=3), Clip(tmp_path / "v.mp4")]
+
+
+SUBRIP = (
+    "1\n00:00:00,000 --> 00:00:02,000\n<i>Café</i> {x} C:\\New\n1 < 2 & 3\n\n"
+    "2\n00:00:02,000 --> 00:00:03,000\nunseen\n\n3\n00:01:00,500 --> 00:01:02,000\nIn\n1984\n"
+)
+WEBVTT = (
+    "WEBVTT\n\nSTYLE\n::cue { color: red }\n\nintro\n00:00.000 --> 00:02.000 align:start\n"
+    "<v Ann><i>Café</i> {x} <00:00:01.000>C:\\New\n1 &lt; 2 &amp; 3\n\nNOTE not spoken\n\n"
+    "00:02.000 --> 00:03.000\nunseen\n\n3\n00:01:00.500 --> 00:01:02.000\n \nIn\n1984\n \n"
+    "last\n02:00.000 --> 02:01.000\n"
+)
+
+
+def subtitled(folder, content):
+    (folder / "words.txt").write_bytes(content)
+    rows = "video,question,A,B,answer,Subtitles\na.mp4,Who?,x,y,A,words.txt\nb.mp4,Who?,x,y,A,\n"
+    (folder / "q.csv").write_text(rows)
+    benchmark = Custom(folder / "q.csv")
+    return [benchmark.prompt(item, View((0, 1, 60.5), 90)).text for item in benchmark.items()]
+
+
+@pytest.mark.parametrize("text", [SUBRIP, WEBVTT])
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_the_subtitles_on_screen_go_before_the_question(tmp_path, text, encoding, line_end):
+    spoken, bare = subtitled(tmp_path, text.replace("\n", line_end).encode(encoding))
+    assert bare == "Who?\nA. x\nB. y\nAnswer with one letter only."
+    assert spoken == "This video's subtitles are listed below:\nCafé {x} C:\\New 1 < 2 & 3\nIn 1984\n" + bare
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("A transcript.", "no SubRip or WebVTT cue"),
+        (SUBRIP.replace("02,000 -", "02 -"), "not every cue"),
+    ],
+)
+def test_subtitles_that_cannot_be_read_fail_their_items(tmp_path, text, message):
+    with pytest.raises(ItemError, match=message):
+        subtitled(tmp_path, text.encode())
+    (tmp_path / "words.txt").unlink()
+    with pytest.raises(UsageError, match=r"2: subtitles 'words\.txt' is not a file"):
+        Custom(tmp_path / "q.csv").items()

@@ -174,7 +174,7 @@ def test_videomme_prompts_show_only_the_cues_at_the_sampled_frames(data):
 def test_subtitles_that_cannot_be_had_never_pass_for_none(data):
     archive = data / "videomme/hf/subtitle.zip"
     archive.write_bytes(zipped({"subtitle/-dash.srt": "WEBVTT"}))
-    with pytest.raises(ItemError, match="not in SubRip's format"):
+    with pytest.raises(ItemError, match="no SubRip or WebVTT cue"):
         prompt_of(VideoMME(data, subtitles=True))
     archive.unlink()
     with pytest.raises(UsageError, match=r"subtitle\.zip.*mode=metadata"):

@@ -6,11 +6,12 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from vlmx.benchmarks.prompts import choice_prompt, grounding_prompt
+from vlmx.benchmarks.prompts import choice_prompt, grounding_prompt, subtitles_heading
+from vlmx.benchmarks.subtitles import cues_in, on_screen
 from vlmx.benchmarks.tables.cells import decimal_mark
 from vlmx.benchmarks.tables.custom_rows import LETTERS, RowReader
 from vlmx.benchmarks.tables.reading import TableRow, read_table
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 _REQUIRED = ("video", "question")
 _NUMBERS = ("start_s", "end_s", "clip_start_s", "clip_end_s", "fps")
-_COLUMNS = (*_REQUIRED, *_NUMBERS, "options", "answer", "answer_index", "id", "group", "pair_id")
+_COLUMNS = (*_REQUIRED, *_NUMBERS, "options", "answer", "answer_index", "id", "group", "pair_id", "subtitles")
 _ALWAYS_OPTIONS = "abcdef"  # a later letter is an option only if it follows one, since x or n may be anything
 
 
@@ -49,8 +50,13 @@ class Custom(Benchmark):
 
     def prompt(self, item: Item, view: View) -> Prompt:
         if item.options:
-            return choice_prompt(item.question, item.options)
-        return grounding_prompt(item.question, view.duration_s)
+            own = choice_prompt(item.question, item.options)
+        else:
+            own = grounding_prompt(item.question, view.duration_s)
+        return Prompt(subtitles_heading(_spoken(item, view)) + own.text)
+
+    def template_fields(self) -> Mapping[str, Callable[[Item, View], str | None]]:
+        return {"subtitles": _spoken} if any("subtitles" in item.extra for item in self._items) else {}
 
     def missing_video_remedy(self, item: Item) -> str:
         return f"Put the file there, or correct its path in {self.path.name}; paths start from the table's folder."
@@ -110,9 +116,14 @@ class Custom(Benchmark):
             logger.warning("%s: %d row(s) have no group, so they form the group `all`.", self.path.name, count)
 
 
+def _spoken(item: Item, view: View) -> str | None:
+    path = item.extra.get("subtitles")
+    return None if path is None else on_screen(cues_in(Path(path)), view.frame_times_s)
+
+
 def _likely_meant(column: str, is_choice: bool) -> str | None:
     """The optional column, among those that change scores, which this one looks like."""
     if bound := re.fullmatch(r"(clip_?)?(start|end)_?(s|secs?|seconds|time)?", column):
         return f"{'clip_' if is_choice or bound[1] else ''}{bound[2]}_s"
-    close = difflib.get_close_matches(column, ("clip_start_s", "clip_end_s", "pair_id"), n=1, cutoff=0.85)
+    close = difflib.get_close_matches(column, ("clip_start_s", "clip_end_s", "pair_id", "subtitles"), n=1, cutoff=0.85)
     return close[0] if close and not column.startswith("note_") else None

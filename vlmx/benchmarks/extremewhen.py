@@ -1,6 +1,6 @@
 """ExtremeWhenBench: finding a moment of seconds in a video of hours."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -69,8 +69,13 @@ class ExtremeWhen(PublishedBenchmark):
         )
 
     def prompt(self, item: Item, view: View) -> Prompt:
-        duration_s = item.extra["expected_duration_s"] if self.protocol == "lmms_eval" else view.duration_s
-        return grounding_prompt(item.question, duration_s)
+        return grounding_prompt(item.question, self._duration_s(item, view))
+
+    def template_fields(self) -> Mapping[str, Callable[[Item, View], str | None]]:
+        return {"duration_s": lambda item, view: f"{self._duration_s(item, view):.0f}"}
+
+    def _duration_s(self, item: Item, view: View) -> float:
+        return float(item.extra["expected_duration_s"]) if self.protocol == "lmms_eval" else view.duration_s
 
     def sources(self, items: Sequence[Item]) -> Sequence[Source]:
         video_ids = frozenset(item.video_id for item in items)

@@ -25,3 +25,8 @@ def grounding_prompt(question: str, duration_s: float) -> Prompt:
         "For example, The event 'person turn a light on' happens in the 24.3 - 30.4 seconds. "
         f'Now I will give you the question: "{question}"\nPlease return its start time and end time.'
     )
+
+
+def subtitles_heading(spoken: str | None) -> str:
+    """What Video-MME puts before its prompt."""
+    return "" if spoken is None else f"This video's subtitles are listed below:\n{spoken}\n"

@@ -1,18 +1,23 @@
-"""Video-MME's subtitles: SubRip cues, and the ones on screen at given times."""
+"""Subtitles: a file's cues, and the ones on screen at given times."""
 
+import html
 import re
 import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
+from vlmx.benchmarks.tables.text_files import read_text
+from vlmx.core.content import stamp_of
 from vlmx.core.errors import ItemError, UsageError
 
-_CLOCK = r"(\d+):(\d\d):(\d\d)[,.](\d{1,3})"
-# A cue ends where the next begins, not at a blank line: automatic captions often start with one.
-_CUE = re.compile(rf"^{_CLOCK} *--> *{_CLOCK}.*\n((?:(?!(?:\d+\n)?\d+:[\d:,.]+ *-->).*\n)*)", re.MULTILINE)
+_MAX_BYTES = 16_000_000
 _MARKUP = re.compile(r"</?(?:font|b|i|u)\b[^>]*>", re.IGNORECASE)
+# A line of spaces is part of a cue, as in automatic captions, unless a note or an id follows it.
+_WEBVTT_CUE = re.compile(r"^.*-->.*\n(?:(?!.*-->|[ \t]+\n(?:NOTE\b|.*\n.*-->)).+\n)*", re.MULTILINE)
+_TIMING_LINE = re.compile(r"^[-\d:,.]+:[\d:,.]+[ \t]*-->", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Cue:
 
 
 class Subtitles:
-    """The hub's zip, or a folder that it was unpacked into."""
+    """Video-MME's: the hub's zip, or a folder that it was unpacked into."""
 
     def __init__(self, source: Path) -> None:
         self._source = source
@@ -40,13 +45,11 @@ class Subtitles:
     def __contains__(self, video_id: str) -> bool:
         return video_id in self._members
 
-    def showing_at(self, video_id: str, times_s: Sequence[float]) -> list[str]:
-        """Each cue that is on screen at one of the times, once, in the order spoken."""
+    def cues(self, video_id: str) -> list[Cue]:
         try:
-            cues = parse_cues(self._read(self._members[video_id]).decode("utf-8-sig"))
+            return parse_cues(self._read(self._members[video_id]).decode("utf-8-sig"))
         except (zipfile.BadZipFile, zlib.error, OSError, ValueError) as error:
             raise ItemError(f"Cannot read the subtitles of {video_id} in {self._source}: {error}.") from error
-        return [cue.text for cue in cues if any(cue.start_s <= time_s < cue.end_s for time_s in times_s)]
 
     def _read(self, member: str) -> bytes:
         if self._source.is_dir():
@@ -55,16 +58,46 @@ class Subtitles:
             return file.read(member)
 
 
+def on_screen(cues: Sequence[Cue], times_s: Sequence[float]) -> str:
+    """Each cue that shows at one of the times, once, in the order spoken and one a line."""
+    return "\n".join(cue.text for cue in cues if any(cue.start_s <= time_s < cue.end_s for time_s in times_s))
+
+
+def cues_in(path: Path) -> list[Cue]:
+    try:
+        return _cues_in(path, stamp_of(path))
+    except UsageError as error:
+        raise ItemError(str(error)) from None
+    except (OSError, ValueError) as error:
+        raise ItemError(f"Cannot read the subtitles in {path}: {error}. Correct the file.") from None
+
+
+@lru_cache(maxsize=16)
+def _cues_in(path: Path, _stamp: str) -> list[Cue]:
+    if not (text := read_text(path, _MAX_BYTES)).strip():
+        raise UsageError(f"{path} is empty. Export it again, or clear its cell in the table.")
+    return parse_cues(text)
+
+
 def parse_cues(text: str) -> list[Cue]:
-    matches = list(_CUE.finditer("\n".join(line.strip() for line in text.splitlines()) + "\n"))
-    if text.strip() and not matches:
-        raise ValueError("they are not in SubRip's format")
-    cues = [
-        Cue(_seconds(*match.groups()[:4]), _seconds(*match.groups()[4:8]), " ".join(_MARKUP.sub("", match[9]).split()))
-        for match in matches
-    ]
+    """From SubRip or WebVTT. Raises `ValueError`."""
+    from pysubs2 import SSAFile
+
+    is_webvtt = text.lstrip().startswith("WEBVTT")
+    # pysubs2 takes all that follows a cue for its words, but for one closing number: so no notes or ids, and a number.
+    body = "\n0\n".join(_WEBVTT_CUE.findall(f"{text}\n")) if is_webvtt else text
+    lines = "\n".join(line.strip() for line in body.splitlines())
+    # It writes a line end as a backslash and N, so the text's own backslashes are kept out of its way.
+    events = SSAFile.from_string(
+        lines.replace("\\", "\0") + "\n\n0\n", "vtt" if is_webvtt else "srt", keep_html_tags=True
+    )
+    if text.strip() and not events:
+        raise ValueError("they hold no SubRip or WebVTT cue")
+    if len(events) != len(_TIMING_LINE.findall(lines)):
+        raise ValueError("not every cue has its times written as in 00:01:02.500 --> 00:01:04.000")
+    cues = []
+    for event in events:
+        words = event.text.replace("\\N", " ").replace("\0", "\\")
+        words = html.unescape(re.sub("<[^>]*>", "", words)) if is_webvtt else _MARKUP.sub("", words)
+        cues.append(Cue(event.start / 1000, event.end / 1000, " ".join(words.split())))
     return sorted((cue for cue in cues if cue.text), key=lambda cue: cue.start_s)
-
-
-def _seconds(hours: str, minutes: str, seconds: str, fraction: str) -> float:
-    return float(f"{int(hours) * 3600 + int(minutes) * 60 + int(seconds)}.{fraction}")

@@ -2,16 +2,16 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
 from vlmx.assets.sources import Archives, OnHub, Source
 from vlmx.assets.unpack import Placement
-from vlmx.benchmarks.prompts import choice_prompt
+from vlmx.benchmarks.prompts import choice_prompt, subtitles_heading
 from vlmx.benchmarks.published.benchmark import Protocol, PublishedBenchmark, is_video
 from vlmx.benchmarks.published.hub_tables import HubRow, parse_table, relative_video
-from vlmx.benchmarks.subtitles import Subtitles
+from vlmx.benchmarks.subtitles import Subtitles, on_screen
 from vlmx.benchmarks.tables.cells import as_list
 from vlmx.core.declared import Operational
 from vlmx.core.errors import UsageError
@@ -101,18 +101,20 @@ class VideoMME(PublishedBenchmark):
         question = "\n".join([item.question, *item.extra["lettered_options"]])
         spoken = self._spoken(item, view)
         if self.protocol == "official":
-            heading = "" if spoken is None else f"This video's subtitles are listed below:\n{spoken}\n"
-            return Prompt(f"{heading}{_INSTRUCTION.format('')}\n{question}\nThe best answer is:")
+            return Prompt(f"{subtitles_heading(spoken)}{_INSTRUCTION.format('')}\n{question}\nThe best answer is:")
         body = f"{_INSTRUCTION.format(' and the subtitles')}\n{question}\n"
         if not self.subtitles:
             return Prompt(f"{body}\nAnswer with the option's letter from the given choices directly.")
         spoken = "No subtitles available" if spoken is None else spoken
         return Prompt(f"This video's subtitles are listed below: \n{spoken}\n{body}The best answer is:")
 
+    def template_fields(self) -> Mapping[str, Callable[[Item, View], str | None]]:
+        return {"subtitles": self._spoken} if self.subtitles else {}
+
     def _spoken(self, item: Item, view: View) -> str | None:
         if not self.subtitles or item.video_id not in self._subtitles:
             return None
-        return "\n".join(self._subtitles.showing_at(item.video_id, view.frame_times_s))
+        return on_screen(self._subtitles.cues(item.video_id), view.frame_times_s)
 
     @cached_property
     def _subtitles(self) -> Subtitles:

@@ -18,6 +18,7 @@ from vlmx.runs.folder.prompts import prompt_fields
 from vlmx.runs.folder.results_file import encode_row
 from vlmx.runs.folder.rows import unscored_row
 from vlmx.runs.preflight import require_expected_duration
+from vlmx.runs.wording import Wording
 from vlmx.scoring.rows import score_row
 
 logger = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Examiner:
         selected: Sequence[Item],
     ) -> None:
         self._benchmark, self._info, self._settings = benchmark, info, settings
+        self._wording = Wording(benchmark, settings)
         self._unvouched_control = None if opened.applies_control or settings.control == "none" else settings.control
         self.cell = Cell(backend, self._prompt, opened.concurrent_clips)
         self._positions = {item.item_id: position for position, item in enumerate(selected)}
@@ -105,12 +107,12 @@ class Examiner:
         if outcome.error is None and self._stamps[item.clip.path] != _stamp(item.clip.path):
             raise VideoError(f"{item.clip.path} changed during the run. Resume it, which does this item again.")
         if outcome.error is None and asked is not None:
-            row |= prompt_fields(row, self._benchmark, item, *asked)
+            row |= prompt_fields(row, self._wording, item, *asked)
         return score_row(row, self._info)
 
     def _prompt(self, item: Item, view: View) -> Prompt:
         require_expected_duration(item, view.duration_s)
-        self._asked[item.item_id] = view, self._benchmark.prompt(item, view)
+        self._asked[item.item_id] = view, self._wording.prompt(item, view)
         return self._asked[item.item_id][1]
 
 

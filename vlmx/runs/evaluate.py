@@ -33,6 +33,7 @@ from vlmx.runs.folder.resume import Wanted, begin_or_resume
 from vlmx.runs.folder.summary import tally_for
 from vlmx.runs.loop import Recorder, work_through
 from vlmx.runs.selection import select_unsharded, shard_of
+from vlmx.runs.wording import Wording
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +67,7 @@ class Prepared:
     environment: Mapping[str, Any]
     identity: Identity
     read_back: Mapping[str, Any]
+    wording: Wording
 
 
 @dataclass(frozen=True)
@@ -127,15 +129,17 @@ class Job(Parts):
             environment=environment,
             identity=identity,
             read_back=attributes,
+            wording=Wording(self.benchmark, self.settings),
         )
 
     @contextmanager
     def holding(self, folder: Path, prepared: Prepared, backend: BackendInfo) -> Iterator[RunRecord]:
         """Lock the folder, and begin or resume the run in it. The items left to do are those without an `ok` row."""
+        record = self._new_record(prepared, backend)
         wanted = Wanted(
-            record=self._new_record(prepared, backend),
+            record=replace(record, notes=(*record.notes, *prepared.wording.notes(prepared.info))),
             config={**self.config, "cache_mode": backend.cache_mode},
-            benchmark=self.benchmark,
+            wording=prepared.wording,
             items=prepared.items,
             read_back=prepared.read_back,
             reports_prompts=backend.uses_frame_count,  # a retriever's rows hold its own search texts

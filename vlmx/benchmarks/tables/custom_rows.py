@@ -45,7 +45,17 @@ class RowReader:
             group=_read(cells, "group", as_text) if "group" in cells else "all",
             video_id=unicodedata.normalize("NFC", os.path.normpath(relative).replace("\\", "/")),
             pair_id=_read(cells, "pair_id", as_text) if "pair_id" in cells else None,
+            extra={"subtitles": _read(cells, "subtitles", self._subtitles_file)} if "subtitles" in cells else {},
         )
+
+    def _subtitles_file(self, cell: Any) -> str:
+        path = _on_disk(self.folder, cell.strip() if isinstance(cell, str) else as_text(cell))
+        if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+            raise ValueError(
+                "is not a file. Give the path of an .srt or .vtt file, from the table's folder, "
+                "or name the column note_subtitles to have it ignored"
+            )
+        return str(path)
 
     def _options(self, cells: Mapping[str, Any]) -> tuple[str, ...]:
         filled = [column for column in self.option_columns if column in cells]

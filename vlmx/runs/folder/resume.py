@@ -11,7 +11,6 @@ from tqdm import tqdm
 
 from vlmx.core.declared import Effect
 from vlmx.core.errors import UsageError
-from vlmx.core.protocols import Benchmark
 from vlmx.core.records import Item, Row
 from vlmx.core.values import CODE
 from vlmx.runs.folder import files, holdout, released
@@ -21,6 +20,7 @@ from vlmx.runs.folder.prompts import has_same_prompt
 from vlmx.runs.folder.record import RunRecord, with_environment
 from vlmx.runs.folder.results_file import encode_row, read_rows, write_rows
 from vlmx.runs.folder.rows import item_fields
+from vlmx.runs.wording import Wording
 from vlmx.scoring.rows import score_row
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Wanted:
 
     record: RunRecord
     config: Mapping[str, Any]
-    benchmark: Benchmark
+    wording: Wording
     items: Sequence[Item]
     read_back: Mapping[str, Any]
     """The job as vlmx 0.1 described one from Python."""
@@ -163,5 +163,5 @@ def _cause(row: Row, item: Item, content: Mapping[str, Any], wanted: Wanted) -> 
     focus_s = [list(stretch) for stretch in item.clip.focus_s]
     if row["folder_fps"] != item.clip.folder_fps or row.get("clip_focus_s", focus_s) != focus_s:
         return "their frame rate or window"
-    is_same = has_same_prompt(row, wanted.benchmark, item, reports_prompts=wanted.reports_prompts)
+    is_same = has_same_prompt(row, wanted.wording, item, reports_prompts=wanted.reports_prompts)
     return None if is_same else "their prompt"
