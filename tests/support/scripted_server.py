@@ -1,11 +1,13 @@
 """A loopback server that repeats what vLLM 0.32.0 does with Qwen3-VL, its silent mistakes included.
 
-A token is one character. tests/vllm holds the same behaviour to the real server.
+A token is one character. Visual tokens are only among a prompt's ids.
+tests/vllm holds the same behaviour to the real server.
 """
 
 import base64
 import io
 import json
+import math
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -26,6 +28,8 @@ CORRUPT = "Could not open video stream"
 OUTSIDE = "The file path <path> must be a subpath of `--allowed-local-media-path <path>`."
 _UNTRUSTED = "Per-request mm_processor_kwargs are disabled by default. Start the server with --trust-request-mm-kwargs"
 _OPENAI_FIELDS = {"model", "messages", "temperature", "max_tokens", "logprobs", "top_logprobs"}
+_OPENAI_FIELDS |= {"top_p", "seed", "presence_penalty"}
+_PAD = "\ue000"
 
 
 class Refusal(Exception):
@@ -46,6 +50,9 @@ class ScriptedServer(ThreadingHTTPServer):
         self.is_vllm = self.trusts_kwargs = self.allows_files = self.keeps_media = True
         self.writes_timestamps = self.obeys_kwargs = self.gives_logprobs = True
         self.thinks, self.key, self.root = "when asked", KEY, "models/tiny"
+        self.block_px, self.pixel_bounds, self.obeys_size = 32, {"shortest_edge": 4096, "longest_edge": 25165824}, True
+        self.generation_config = {"top_k": 20, "top_p": 0.8, "min_p": 0.1, "repetition_penalty": 1.05}
+        self.shapes, self.decodings = [], []
         self.limits = {"video": 1, "image": 8}
         self.message, self.finish_reason = {"content": "B"}, "stop"
         self.logprobs = {"The": -0.5, "A": -3.0, "B": -2.0, "C": -2.2, " C": -2.2, "D": -9.0}
@@ -86,8 +93,10 @@ class ScriptedServer(ThreadingHTTPServer):
         loaded = [self._load(part, body, is_question) for part in parts]
         asked = body.get("chat_template_kwargs", {}).get("enable_thinking", True)
         thinks = self.thinks == "always" or (self.thinks == "when asked" and asked)
-        prompt = "".join(text for text, _ in loaded) + ("<think>\n" if thinks else "")
+        padded = "".join(text for text, _ in loaded) + ("<think>\n" if thinks else "")
+        prompt = padded.replace(_PAD, "")
         if is_question:
+            self.decodings.append(self.generation_config | body)
             self.prompts.append(prompt)
             self.shown.append([number for _, numbers in loaded for number in numbers])
         named = [chr(token) for token in body.get("logprob_token_ids", [])]
@@ -98,7 +107,7 @@ class ScriptedServer(ThreadingHTTPServer):
         return {
             "choices": [{"message": self.message, "finish_reason": self.finish_reason, "logprobs": logprobs}],
             "usage": {"prompt_tokens": len(prompt), "completion_tokens": 2, "prompt_tokens_details": details},
-            "prompt_token_ids": list(map(ord, prompt)) if body.get("return_token_ids") else None,
+            "prompt_token_ids": list(map(ord, padded)) if body.get("return_token_ids") else None,
         }
 
     def _load(self, part, body, is_question):
@@ -112,26 +121,41 @@ class ScriptedServer(ThreadingHTTPServer):
                 raise Refusal(400, f"Cache miss for {part['type'][:5]} at index 0 but data is not provided.")
             return held
         if part["type"] == "image_url":
-            loaded = "<|vision_start|>", [_number_on(source["url"].partition(",")[2])]
+            picture = _picture(source["url"].partition(",")[2])
+            loaded = "<|vision_start|>" + self._pads(picture.shape[:2], 1, body), [frame_number(picture)]
         else:
-            loaded = self._video(source["url"], body.get("media_io_kwargs", {}).get("video", {}))
+            loaded = self._video(source["url"], body)
             self.decodes += is_question
         return self.cache.setdefault(key, loaded) if "uuid" in part and self.keeps_media else loaded
 
-    def _video(self, url, loading):
-        loading = loading if self.obeys_kwargs else {}
+    def _pads(self, shape, frame_count, body):
+        """A step's visual tokens. `shapes` gets the size that came, and the size that the model got."""
+        asked = body.get("mm_processor_kwargs", {}).get("size") if self.obeys_size else None
+        bounds, area = asked or self.pixel_bounds, frame_count * shape[0] * shape[1]
+        grid = [round(side / self.block_px) for side in shape]
+        if (rounded := frame_count * math.prod(grid) * self.block_px**2) > bounds["longest_edge"]:
+            grid = [max(1, int(side / (area / bounds["longest_edge"]) ** 0.5 / self.block_px)) for side in shape]
+        elif rounded < bounds["shortest_edge"]:
+            grid = [math.ceil(side * (bounds["shortest_edge"] / area) ** 0.5 / self.block_px) for side in shape]
+        self.shapes.append((shape, tuple(blocks * self.block_px for blocks in grid)))
+        return _PAD * math.prod(grid)
+
+    def _video(self, url, body):
+        loading = body.get("media_io_kwargs", {}).get("video", {}) if self.obeys_kwargs else {}
         if url.startswith("file:"):
-            numbers, fps = self._sample(url2pathname(urlsplit(url).path), loading)
+            numbers, fps, shape = self._sample(url2pathname(urlsplit(url).path), loading)
             indices = numbers
         else:
             pictures = url.split(",")[1:][: None if loading.get("num_frames") == -1 else 32]
-            numbers, fps = list(map(_number_on, pictures)), loading.get("fps", 1)
+            pictures = list(map(_picture, pictures))
+            numbers, fps, shape = list(map(frame_number, pictures)), loading.get("fps", 1), pictures[0].shape[:2]
             indices = loading.get("frames_indices", range(len(numbers)))
         if len(numbers) == 1:
             raise Refusal(400, "Failed to apply Qwen3VLProcessor")
-        times_s = [np.mean(indices[first : first + 2]) / fps for first in range(0, len(indices), 2)]
+        times_s = [np.mean(np.divide(indices[first : first + 2], fps)) for first in range(0, len(indices), 2)]
         stamps = (f"<{time_s:.1f} seconds>" if self.writes_timestamps else "" for time_s in times_s)
-        return "".join(f"{stamp}<|vision_start|>" for stamp in stamps), numbers
+        pads = self._pads(shape, 2 * len(times_s), body)
+        return "".join(f"{stamp}<|vision_start|>{pads}" for stamp in stamps), numbers
 
     def _sample(self, path, loading):
         if not self.allows_files:
@@ -139,13 +163,16 @@ class ScriptedServer(ThreadingHTTPServer):
         if path.startswith("/vlmx-preflight"):
             raise Refusal(400, OUTSIDE)
         with av.open(f"file:{path}") as container:
-            total, fps = container.streams.video[0].frames, float(container.streams.video[0].average_rate)
-        count = loading["num_frames"] if loading.get("video_backend") == "opencv" else int(2 * total / fps)
-        return np.linspace(0, total - 1, min(count, total), dtype=int).tolist(), fps
+            stream = container.streams.video[0]
+            total, fps, shape = stream.frames, float(stream.average_rate), (stream.height, stream.width)
+        if loading.get("video_backend") == "opencv":
+            return np.linspace(0, total - 1, min(loading["num_frames"], total), dtype=int).tolist(), fps, shape
+        count = min(max(int(2 * total / fps), loading.get("min_frames", 4)), loading.get("max_frames", 768), 768, total)
+        return np.linspace(0, total - 1, count).round().astype(int).tolist(), fps, shape
 
 
-def _number_on(jpeg):
-    return frame_number(np.asarray(Image.open(io.BytesIO(base64.b64decode(jpeg)))))
+def _picture(jpeg):
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(jpeg))))
 
 
 class _Handler(BaseHTTPRequestHandler):

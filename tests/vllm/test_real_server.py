@@ -4,6 +4,7 @@ import json
 import os
 import re
 from contextlib import closing
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -192,6 +193,63 @@ def test_logprobs_are_those_of_the_same_weights_run_locally(
         assert ours.prediction.option_logprobs != pytest.approx(other.prediction.option_logprobs, abs=tolerance)
         assert ours.frame_times_s == same.frame_times_s
         assert ours.counts["prompt_tokens"] == same.counts["prompt_tokens"]
+
+
+@pytest.mark.parametrize("transport", ["frames", "url", "images"])
+@pytest.mark.parametrize(
+    "bounds", [{}, {"max_pixels": 20000}, {"max_pixels": 3100}, {"total_pixels": 80000}, {"min_pixels": 80000}]
+)
+def test_native_frames_are_those_of_the_same_weights_run_locally(server, local_prompt_as_served, transport, bounds):
+    clip = Clip(server.video(20, size=(320, 180)))
+    settings = {"answer_mode": "option_logprobs", "cache_mode": "dense", "fit": "native", "frame_count": 4, **bounds}
+    local = LocalModel(str(server.folder / "model"), device="cpu", input="images" if transport == "images" else "video")
+    (wanted,) = answers(local, clip, **settings)
+    (found,) = answers(served(server.url, transport=transport), clip, **settings)
+    assert found.frame_shape == (None if transport == "url" else wanted.frame_shape)
+    assert found.prediction.visual_tokens == wanted.prediction.visual_tokens
+    assert found.counts["prompt_tokens"] == wanted.counts["prompt_tokens"]
+    assert found.prediction.option_logprobs == pytest.approx(wanted.prediction.option_logprobs, abs=0.1)
+
+
+def test_a_budget_above_the_checkpoints_is_not_shrunk_again(server):
+    """The tiny checkpoint allows a picture 64 tokens."""
+    backend, clip = served(server.url, transport="images"), Clip(server.video(4, size=(320, 320)))
+    (outcome,) = answers(backend, clip, fit="native", max_pixels=10**6, frame_count=2, max_tokens=1)
+    assert outcome.prediction.visual_tokens == server.last_prompt().count("<|image_pad|>") == 200
+
+
+def test_a_crop_is_square(server):
+    (outcome,) = answers(
+        served(server.url), Clip(server.video(size=(320, 180))), fit="crop", frame_size=96, max_tokens=1
+    )
+    assert (outcome.frame_shape, outcome.prediction.visual_tokens) == ((96, 96), 4 * 9)
+
+
+@pytest.mark.parametrize("transport", ["frames", "url"])
+def test_sampling_by_rate(server, transport):
+    (outcome,) = answers(
+        served(server.url, transport=transport), Clip(server.video(100, fps=1)), fps=0.05, max_tokens=1
+    )
+    assert outcome.frame_times_s == pytest.approx([0, 25, 50, 74, 99])
+    assert server.last_times() == [12.5, 62.0, 99.0] and outcome.details["frames_verified"]
+
+
+def test_timestamps_follow_a_rate_that_is_not_whole(server):
+    clip = Clip(server.video(300, fps=Fraction(30000, 1001)))
+    (outcome,) = answers(served(server.url), clip, frame_count=300, frame_size=32, max_tokens=1)
+    assert outcome.error is None
+    assert server.last_times() == [round((n + 0.5) * 1001 / 30000, 1) for n in range(0, 300, 2)]
+
+
+def test_draws_follow_the_seed_and_the_penalties_apply(server):
+    clip = Clip(server.video())
+
+    def text(**settings):
+        return answers(served(server.url), clip, control="blind", max_tokens=24, **settings)[0].prediction.text
+
+    assert text(temperature=2) == text(temperature=2) != text(temperature=2, seed=1)
+    assert text(temperature=2, top_k=1) == text(temperature=2, top_p=1e-6) == text()
+    assert text(presence_penalty=-2) != text(presence_penalty=2)
 
 
 def test_generation_is_that_of_the_same_weights_run_locally(server, local_prompt_as_served):

@@ -94,3 +94,27 @@ def test_an_option_is_never_guessed(server, clip, logprobs, options, error):
 def test_a_malformed_reply_is_an_error(server, clip, reply, error):
     server.on_question = lambda body: reply
     assert error in answers(served(server.url), clip, control="blind")[0].error
+
+
+def test_sampling_is_sent_and_the_servers_own_is_turned_off(server, clip):
+    def decoding(**settings):
+        answers(served(server.url), clip, control="blind", **settings)
+        names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty")
+        return [server.decodings[-1][name] for name in names]
+
+    assert decoding(temperature=0.7) == [0.7, 1, -1, 0, 1.05, 0]
+    assert decoding(temperature=1, top_p=0.5, top_k=3, repetition_penalty=1.2, presence_penalty=1.5) == [
+        1,
+        0.5,
+        3,
+        0,
+        1.2,
+        1.5,
+    ]
+    decoding(temperature=0.7, seed=1)
+    first, same, other = (body["seed"] for body in server.questions)
+    assert first == same != other
+    server.is_vllm = False
+    (outcome,) = answers(served(server.url, transport="images"), clip, temperature=0.7, presence_penalty=1)
+    assert outcome.error is None and outcome.prediction.visual_tokens is None
+    assert (server.questions[-1]["top_p"], server.questions[-1]["seed"]) == (1, first)

@@ -35,7 +35,7 @@ def test_windows_keep_the_videos_own_time(server, clip):
     focused = replace(clip, focus_s=((2.0, 2.2), (8.0, 8.2)))
     answers(served(server.url), focused, benchmark=GROUNDING, frame_count=6)
     assert server.shown == [[20, 21, 22, 80, 81, 82]]
-    assert server.prompts[0].endswith("<5.1 seconds><|vision_start|><8.2 seconds><|vision_start|>Question 0?")
+    assert server.prompts[0].endswith("<5.1 seconds><|vision_start|><8.1 seconds><|vision_start|>Question 0?")
 
 
 def test_images_are_labelled_for_grounding_only(server, clip):

@@ -1,7 +1,7 @@
 """The vLLM backend: settles a run's settings against the server, and hands the pipeline its generator."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, get_args
 
@@ -13,20 +13,23 @@ from vlmx.backends.stages.model import Batching, Setup
 from vlmx.backends.vllm.connection import DEFAULT_KEY_VARIABLE, Connection, check_address
 from vlmx.backends.vllm.generator import ServedGenerator
 from vlmx.backends.vllm.media import JPEG_QUALITY, Media, Transport, as_frames, as_images, as_nothing, as_url
-from vlmx.backends.vllm.preflight import Server, examine
+from vlmx.backends.vllm.preflight import Server, examine, require_sizing
+from vlmx.backends.vllm.sizing import Sizing, rule_of
 from vlmx.core.checks import require_choice, require_range
 from vlmx.core.declared import Operational
 from vlmx.core.errors import ItemError, UsageError
 from vlmx.core.protocols import BackendInfo, BenchmarkInfo, Planner
 from vlmx.core.records import Clip
-from vlmx.core.settings import Settings
+from vlmx.core.settings import PIXEL_BOUNDS, Settings
 from vlmx.store.disk import Store, content_key
+from vlmx.video.native import NativeRule
 from vlmx.video.sampler import Sampler
 
 DEFAULT_FRAME_SIZE = 640
 _MAX_CONCURRENCY = 512
 _CLIPS_A_REQUEST = 4  # in a batch, for each request in flight: the server idles only at a batch's end
 _ROOM_TO_THINK = 256
+_RESIZES = {"letterbox": "bicubic, unpadded", "native": "bicubic, native", "crop": "bicubic, centre crop"}
 
 
 class VllmModel(PipelineBackend):
@@ -39,6 +42,7 @@ class VllmModel(PipelineBackend):
         base_url: Operational[str] = "http://127.0.0.1:8000/v1",
         transport: Transport = "frames",
         thinking: bool = False,
+        processor: Operational[str | None] = None,
         concurrency: Operational[int] = 8,
         timeout_s: Operational[float] = 600.0,
         retries: Operational[int] = 3,
@@ -51,7 +55,7 @@ class VllmModel(PipelineBackend):
         require_range("model.retries", retries, 0)
         self._name, self._base_url, self._transport, self._thinking = name, base_url, transport, thinking
         self._concurrency, self._timeout_s, self._retries = concurrency, timeout_s, retries
-        self._api_key_env = api_key_env
+        self._api_key_env, self._processor = api_key_env, processor
         self._connection: Connection | None = None
 
     def open(self, settings: Settings, benchmark: BenchmarkInfo, planner: Planner | None) -> BackendInfo:
@@ -66,32 +70,39 @@ class VllmModel(PipelineBackend):
             timeout_s=self._timeout_s,
             retries=self._retries,
         )
+        size, is_url = settings.frame_size or DEFAULT_FRAME_SIZE, self._transport == "url"
         try:
             server = examine(self._connection, self._name, self._transport, self._thinking, settings)
+            own_rule = self._own_rule(server, settings)
+            sampler = Sampler.for_run(settings, benchmark.sampling, size, own_rule or NativeRule(block_px=1), "inside")
+            sizing = Sizing(own_rule, sampler.native) if own_rule and sampler.native else None
+            if sizing is not None:
+                require_sizing(server, self._transport, sizing)
         except ItemError as error:
             raise UsageError(str(error)) from None
         notes = (*server.notes, *self._notes(server, settings, benchmark))
-        store, size, is_url = (
-            Store.for_run(settings),
-            settings.frame_size or DEFAULT_FRAME_SIZE,
-            self._transport == "url",
-        )
+        store = Store.for_run(settings)
         reader = ClipReader(store, settings.decode_timeout_s)
         asking = (self._transport, server.chat.thinking, settings.max_tokens, settings.answer_mode, benchmark.task)
-        key = content_key(self._base_url, self._name, asking, settings.control == "blind")
+        showing = (settings.control == "blind", sizing and asdict(sizing), is_url and asdict(sampler))
+        key = content_key(self._base_url, self._name, asking, showing)
         self._pipeline_setup = Setup(
             settings=replace(settings, cache_mode="dense"),
             store=store,
             reader=reader,
-            sampler=Sampler(settings.frame_count, benchmark.sampling, size, "inside"),
+            sampler=sampler,
             generator=ServedGenerator(server, key, self._concurrency, server_samples=is_url),
             batching=Batching(clips=_CLIPS_A_REQUEST * self._concurrency),
             reads_pixels=not is_url,
-            pack=partial(self._media, reader, settings, benchmark),
+            pack=partial(self._media, reader, sampler, sizing, benchmark),
         )
         preprocessing: dict[str, Any] = {"transport": self._transport, "thinking": server.chat.thinking}
-        if self._transport != "url":
-            preprocessing |= {"resize": "bicubic, unpadded", "frame_size": size, "jpeg_quality": JPEG_QUALITY}
+        if not is_url:
+            preprocessing |= {"resize": _RESIZES[settings.fit], "jpeg_quality": JPEG_QUALITY}
+        if sizing is not None:
+            preprocessing |= asdict(sizing.rule)
+        elif not is_url:
+            preprocessing["frame_size"] = size
         return BackendInfo(
             identity={"served_model": self._name, "model_root": server.model_root, "preprocessing": preprocessing},
             environment={"server_version": server.version, "max_model_len": server.max_model_len},
@@ -106,16 +117,39 @@ class VllmModel(PipelineBackend):
             self._connection = None
         super().close()
 
+    def _own_rule(self, server: Server, settings: Settings) -> NativeRule | None:
+        """None where the server's own bounds are left to apply."""
+        is_left_to_server = self._transport == "url" and not settings.changed(*PIXEL_BOUNDS)
+        if settings.fit != "native" or settings.control == "blind" or is_left_to_server:
+            return None
+        if server.version is None:
+            raise UsageError(
+                f"fit=native needs vLLM, which the server at {self._base_url} does not say it is, since others "
+                "cannot be kept from resizing. Use fit=letterbox with frame_size, which keeps the shape too."
+            )
+        return rule_of(self._processor or server.model_root or self._name, as_video=self._transport != "images")
+
     def _media(
-        self, reader: ClipReader, settings: Settings, benchmark: BenchmarkInfo, clip: Clip, shown: Shown
+        self,
+        reader: ClipReader,
+        sampler: Sampler,
+        sizing: Sizing | None,
+        benchmark: BenchmarkInfo,
+        clip: Clip,
+        shown: Shown,
     ) -> Media:
-        if settings.control == "blind":
+        if not (count := len(shown.frame_ids)):
             return as_nothing(shown)
         if self._transport == "url":
-            return as_url(reader, clip, shown, settings.frame_count)
-        if self._transport == "frames":
-            return as_frames(shown)
-        return as_images(shown, tell_times=benchmark.task == "grounding")
+            media = as_url(reader, clip, shown, sampler)
+        elif self._transport == "frames":
+            media = as_frames(shown)
+        else:
+            media = as_images(shown, tell_times=benchmark.task == "grounding")
+        if sizing is None:
+            return media
+        bounds = sizing.for_a_file(count) if self._transport == "url" else sizing.for_sized_frames()
+        return media.sized(bounds, sizing.visual_tokens(count, shown.shape))
 
     def _refuse_conflicts(self, settings: Settings, planner: Planner | None) -> None:
         refuse_reuse(settings, planner, "model=vllm's server keeps them to itself")
@@ -127,7 +161,11 @@ class VllmModel(PipelineBackend):
             unseen = f"vlmx finds no timestamps in the video prompt of {self._name}"
             if self._transport == "frames" and benchmark.task == "grounding":
                 raise UsageError(f"{unseen}, and grounding needs the frames' times. Use model.transport=images.")
+            if self._transport == "url" and settings.fps is not None:
+                raise UsageError(f"{unseen}, so the server cannot be held to fps. Use model.transport=frames.")
             yield f"{unseen}, so it cannot check which frames the server used."
+        if settings.temperature and server.version is None:
+            yield "OpenAI's API has no top_k, so one that this server applies by default stays on."
         if self._thinking and settings.max_tokens < _ROOM_TO_THINK:
             yield f"A thought rarely fits in max_tokens={settings.max_tokens}, and one that is cut short scores 0."
 
@@ -138,8 +176,9 @@ def _refuse_for_url(settings: Settings, benchmark: BenchmarkInfo) -> None:
     for is_asked, setting in (
         (settings.control != "none", f"control={settings.control}"),
         (settings.frame_size is not None, f"frame_size={settings.frame_size}"),
+        (settings.fit == "crop", "fit=crop"),
         (settings.frame_count == 1, "frame_count=1"),
-        (benchmark.sampling != "uniform", f"{benchmark.name}'s {benchmark.sampling} sampling"),
+        (benchmark.sampling != "uniform" and settings.fps is None, f"{benchmark.name}'s {benchmark.sampling} sampling"),
     ):
         if is_asked:
             raise UsageError(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vlmx.backends.stages.model import Reply
+from vlmx.backends.stages.model import Decoding, Reply
 from vlmx.backends.vllm.connection import Connection, Json
 from vlmx.core.errors import ItemError, UsageError
 from vlmx.core.records import Prompt, Timing
@@ -47,6 +47,19 @@ class Chat:
             return self._read(completion, timing, labels)
         except (LookupError, TypeError, AttributeError):
             raise ItemError("The server's reply is not a chat completion. Check model.base_url and its log.") from None
+
+    def decoding_fields(self, decoding: Decoding) -> Json:
+        """What a request leaves out comes from the server's generation config, so "off" is said too."""
+        fields: Json = {"temperature": decoding.temperature}
+        if decoding.temperature:
+            fields |= {"seed": decoding.seed, "top_p": decoding.top_p or 1.0}
+            if self.is_vllm:
+                fields |= {"top_k": decoding.top_k or -1, "min_p": 0.0}
+        if decoding.presence_penalty or self.is_vllm:
+            fields["presence_penalty"] = decoding.presence_penalty
+        if decoding.repetition_penalty is not None:
+            fields["repetition_penalty"] = decoding.repetition_penalty
+        return fields
 
     def prompt_text(self, token_ids: Sequence[int]) -> str:
         body = {"model": self.model, "tokens": token_ids}

@@ -32,6 +32,7 @@ class _Known:
     remedy: str
 
 
+_SHOW_LESS = "Lower frame_count or frame_size (max_frames with fps, total_pixels with fit=native)"
 NO_LOCAL_FILES = "Cannot load local files"
 _ALLOW_FOLDER = (
     "Start vLLM with --allowed-local-media-path FOLDER, where FOLDER holds the videos once links are resolved, "
@@ -43,7 +44,8 @@ _KNOWN = (
     _Known(
         "--trust-request-mm-kwargs",
         Cause.SETUP,
-        "Start vLLM with --trust-request-mm-kwargs, to let requests choose frames, or use model.transport=images.",
+        "Start vLLM with --trust-request-mm-kwargs, to let requests choose and size frames, "
+        "or use model.transport=images without fit=native.",
     ),
     _Known(NO_LOCAL_FILES, Cause.SETUP, _ALLOW_FOLDER),
     _Known("must be a subpath", Cause.SETUP, _ALLOW_FOLDER),
@@ -55,12 +57,13 @@ _KNOWN = (
     _Known(
         "image(s) may be provided",
         Cause.SETUP,
-        "Start vLLM with --limit-mm-per-prompt '{\"image\": N}', where N is frame_count or more, or lower frame_count.",
+        "Start vLLM with --limit-mm-per-prompt '{\"image\": N}', where N is the most frames of a clip, "
+        "or lower frame_count or max_frames.",
     ),
     _Known(
         "maximum context length",
         Cause.REQUEST,
-        "Lower frame_count or frame_size, or start vLLM with a larger --max-model-len.",
+        f"{_SHOW_LESS}, or start vLLM with a larger --max-model-len.",
     ),
     _Known("greater than max allowed", Cause.SETUP, "Start vLLM with --max-logprobs 64."),
     _Known(
@@ -76,7 +79,7 @@ _KNOWN = (
     _Known(
         "VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES",
         Cause.VIDEO,
-        "Start vLLM with VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES=0, or lower frame_count or frame_size.",
+        "Start vLLM with VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES=0, or take fewer or smaller frames.",
     ),
 )
 
@@ -103,7 +106,7 @@ def _meaning(status: int, said: str) -> tuple[Cause, str]:
     if status == 404:
         return Cause.SETUP, "Check model.name, and model.base_url, which usually ends in /v1."
     if status == 413:
-        return Cause.VIDEO, "Lower frame_count or frame_size, or raise the server's limit on a request's size."
+        return Cause.VIDEO, f"{_SHOW_LESS}, or raise the server's limit on a request's size."
     if status == 429:
         return Cause.TRANSIENT, "Lower model.concurrency, or raise model.retries."
     return Cause.TRANSIENT if status in _TRANSIENT_STATUSES else Cause.REQUEST, "See the server's log."

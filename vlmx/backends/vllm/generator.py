@@ -10,7 +10,7 @@ from vlmx.backends.stages.model import Reply, Request
 from vlmx.backends.vllm.chat import Response
 from vlmx.backends.vllm.connection import Json
 from vlmx.backends.vllm.failures import Cause, RequestFailed
-from vlmx.backends.vllm.media import Media
+from vlmx.backends.vllm.media import Media, resized_message
 from vlmx.backends.vllm.preflight import Server
 from vlmx.backends.vllm.timestamps import check_timestamps
 from vlmx.core.concurrency import at_once
@@ -45,6 +45,8 @@ class _Conversation:
         self._sending = threading.Lock()
         self._times_sent = 0
         self._needs_verifying, self._is_verified = self._server.shows_timestamps, False
+        self._needs_counting = self._server.placeholder_id is not None
+        self._visual_tokens = None if media.parts else 0
         self._doom: Exception | None = None
         """A failure that the clip's other questions would only meet again."""
 
@@ -62,6 +64,7 @@ class _Conversation:
         try:
             response, was_sent = self._response(request)
             self._verify(response)
+            self._count(response)
         except Exception as error:
             failure, cause = error, error.cause if isinstance(error, RequestFailed) else None
             if cause in (Cause.VIDEO, Cause.SETUP):
@@ -74,6 +77,7 @@ class _Conversation:
         self._generator.has_answered, reply = True, response.reply
         return request, replace(
             reply,
+            visual_tokens=self._visual_tokens,
             warnings=self._media.warnings + reply.warnings,
             counts={**reply.counts, "media_sends": int(was_sent)},
             details={"frames_verified": self._is_verified} if self._media.parts else {},
@@ -82,7 +86,9 @@ class _Conversation:
     def _response(self, request: Request) -> tuple[Response, bool]:
         """The response, and whether the pictures had to go with the question."""
         media, timing = self._media, Timing()
-        options = media.options | ({"return_token_ids": True} if self._needs_verifying else {})
+        options = media.options | self._server.chat.decoding_fields(request.decoding)
+        if self._needs_verifying or self._needs_counting:
+            options["return_token_ids"] = True
 
         def ask(parts: Sequence[Json]) -> Response:
             return self._server.chat.ask(request.prompt, parts, options, timing, request.labels)
@@ -118,3 +124,10 @@ class _Conversation:
             warnings = check_timestamps(text, times_s, server_sampled=self._generator.server_samples)
             self._media = replace(self._media, warnings=self._media.warnings + warnings)
             self._needs_verifying, self._is_verified = False, not warnings
+
+    def _count(self, response: Response) -> None:
+        if self._needs_counting:
+            count = (response.prompt_token_ids or []).count(self._server.placeholder_id)
+            if self._media.visual_tokens not in (None, count):
+                raise VideoError(resized_message(count, self._media))
+            self._needs_counting, self._visual_tokens = False, count or None

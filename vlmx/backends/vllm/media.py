@@ -16,14 +16,12 @@ from vlmx.backends.vllm.connection import Json
 from vlmx.core.errors import UsageError, VideoError
 from vlmx.core.records import Clip, View
 from vlmx.store.disk import content_key
-from vlmx.video.choose import choose
+from vlmx.video.sampler import Sampler
 
 Transport = Literal["frames", "url", "images"]
 
 JPEG_QUALITY = 95
-_TICKS_PER_S = 1000
-# Left to itself, the model's processor samples again whenever the loader kept every frame.
-_NO_RESAMPLING = {"mm_processor_kwargs": {"do_sample_frames": False}}
+_MOST_FRAMES_BY_RATE = 768
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +33,12 @@ class Media:
     """Fields of the request. They are part of the server's cache key, so every request repeats them."""
     view: View
     warnings: tuple[str, ...] = ()
+    visual_tokens: int | None = None
+    """What the pictures must come to, where vlmx has set their size."""
+
+    def sized(self, bounds: Json, visual_tokens: int) -> "Media":
+        processing = self.options.get("mm_processor_kwargs", {}) | bounds
+        return replace(self, options=self.options | {"mm_processor_kwargs": processing}, visual_tokens=visual_tokens)
 
     def parts_by_id(self) -> list[Json]:
         """For a server that holds the pictures already. Given a URL as well, it would decode them again."""
@@ -45,22 +49,19 @@ class Media:
 
 
 def as_frames(shown: Shown) -> Media:
-    """One video of our own frames, whose times travel as frame numbers at 1,000 a second."""
-    pictures = [_jpeg(frame) for frame in shown.pixels or ()]
-    ticks = [round(time_s * _TICKS_PER_S) for time_s in shown.view.frame_times_s]
-    gap = (ticks[-1] - ticks[0]) / (len(ticks) - 1) if len(ticks) > 1 else _TICKS_PER_S
+    """One video of our own frames, numbered as a local model's are."""
+    pictures, numbers = [_jpeg(frame) for frame in shown.pixels or ()], list(shown.numbering.numbers)
     if len(pictures) == 1:  # the server refuses a video of one frame
-        pictures, ticks = pictures * 2, ticks * 2
+        pictures, numbers = pictures * 2, numbers * 2
     loading = {
         "num_frames": -1,  # or the server keeps the first 32
-        "fps": _TICKS_PER_S,
-        "frames_indices": ticks,
-        # Models that take a rate in place of times work it out from this total.
-        "total_num_frames": max(len(ticks), round(gap * len(ticks))),
+        "fps": shown.numbering.fps,
+        "frames_indices": numbers,
+        "total_num_frames": max(shown.numbering.total, len(numbers)),
         "duration": shown.duration_s,
     }
     part = _part("video_url", f"data:video/jpeg;base64,{','.join(pictures)}", content_key(pictures, loading))
-    return replace(as_nothing(shown), parts=[part], options={"media_io_kwargs": {"video": loading}, **_NO_RESAMPLING})
+    return replace(as_nothing(shown), parts=[part], options=_video_options(loading))
 
 
 def as_images(shown: Shown, *, tell_times: bool) -> Media:
@@ -76,26 +77,49 @@ def as_nothing(shown: Shown) -> Media:
     return Media(view=shown.view)
 
 
-def as_url(reader: ClipReader, clip: Clip, shown: Shown, frame_count: int) -> Media:
-    """The file itself. The server samples it by our uniform rule, so the index gives the times without decoding."""
+def as_url(reader: ClipReader, clip: Clip, shown: Shown, sampler: Sampler) -> Media:
+    """The file itself. The server samples it by our rule, so the index gives the times without decoding."""
     if clip.focus_s:
         raise UsageError("model.transport=url sends whole videos, not chosen windows. Use model.transport=frames.")
     if clip.path.is_dir():
         raise VideoError(f"{clip.path} is a folder of pictures, which has no URL. Use model.transport=frames.")
     index = reader.index(clip)
-    if choose(index, clip, frame_count).positions != choose(index, Clip(clip.path), frame_count).positions:
+    if sampler.choose(index, clip)[0].positions != sampler.choose(index, Clip(clip.path))[0].positions:
         raise VideoError(
             f"This item is about a part of {clip.path}, and model.transport=url would send all of it. "
             "Use model.transport=frames."
         )
-    return file_media(clip.path, reader.video_key(clip), frame_count, shown.view)
+    if sampler.rate is None:
+        return file_media(clip.path, reader.video_key(clip), by_count(sampler.count), shown.view)
+    if not 2 <= (count := len(shown.frame_ids)) <= _MOST_FRAMES_BY_RATE:
+        raise VideoError(
+            f"fps takes {count} frame(s) of {clip.path}, and by rate the server takes 2 to {_MOST_FRAMES_BY_RATE}. "
+            "Set min_frames and max_frames within that, or use model.transport=frames."
+        )
+    # Qwen3-VL's own loader spaces frames as `fps` does.
+    return file_media(clip.path, reader.video_key(clip), {"min_frames": count, "max_frames": count}, shown.view)
 
 
-def file_media(path: Path, video_key: str, frame_count: int, view: View) -> Media:
-    # Qwen3-VL's own loader ignores num_frames, and stops at 768 frames.
-    loading = {"video_backend": "opencv", "num_frames": frame_count}
+def by_count(frame_count: int) -> Json:
+    """Qwen3-VL's own loader ignores num_frames."""
+    return {"video_backend": "opencv", "num_frames": frame_count}
+
+
+def file_media(path: Path, video_key: str, loading: Json, view: View) -> Media:
     part = _part("video_url", path.resolve().as_uri(), content_key(video_key, loading))
-    return Media(parts=[part], options={"media_io_kwargs": {"video": loading}, **_NO_RESAMPLING}, view=view)
+    return Media(parts=[part], options=_video_options(loading), view=view)
+
+
+def resized_message(visual_tokens: int, media: Media) -> str:
+    return (
+        f"The server made {visual_tokens} visual tokens of frames that fit=native sizes to {media.visual_tokens}. "
+        "Check model.processor, start vLLM without --mm-processor-kwargs or token pruning, or use fit=letterbox."
+    )
+
+
+def _video_options(loading: Json) -> Json:
+    # Left to itself, the model's processor samples again whenever the loader kept every frame.
+    return {"media_io_kwargs": {"video": loading}, "mm_processor_kwargs": {"do_sample_frames": False}}
 
 
 def _part(kind: str, url: str, uuid: str) -> Json:

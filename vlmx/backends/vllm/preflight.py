@@ -7,11 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from vlmx.backends.stages.controls import Shown
+from vlmx.backends.stages.controls import Numbering, Shown
 from vlmx.backends.vllm.chat import LABELS, THOUGHT_OPENING, Chat, spellings
 from vlmx.backends.vllm.connection import Connection, Json
 from vlmx.backends.vllm.failures import NO_LOCAL_FILES, Cause, RequestFailed
-from vlmx.backends.vllm.media import Media, Transport, as_frames, as_images, as_nothing, file_media
+from vlmx.backends.vllm.media import (
+    Media,
+    Transport,
+    as_frames,
+    as_images,
+    as_nothing,
+    by_count,
+    file_media,
+    resized_message,
+)
+from vlmx.backends.vllm.sizing import Sizing, placeholder_in
 from vlmx.backends.vllm.timestamps import check_timestamps, timestamps_in
 from vlmx.core.checks import suggestion
 from vlmx.core.errors import UsageError
@@ -20,6 +30,7 @@ from vlmx.core.settings import Settings
 
 _QUESTION = Prompt("Answer with the letter A.")
 _TIMES_S = (10.0, 11.0, 14.0, 15.0)  # late and uneven, so that a server that assumes a rate is caught
+_NUMBERING = Numbering(numbers=(100, 110, 140, 150), fps=10.0, total=160)
 _SIDE_PX = 64
 
 
@@ -34,6 +45,8 @@ class Server:
     keeps_media: bool = False
     """It answers from a picture's id, once it has been sent the picture."""
     shows_timestamps: bool = False
+    placeholder_id: int | None = None
+    """The token that stands in its prompts for each visual one."""
     notes: tuple[str, ...] = ()
 
 
@@ -51,6 +64,11 @@ def examine(connection: Connection, name: str, transport: Transport, thinking: b
             f"max_tokens={settings.max_tokens} leaves no room in the server's context of {server.max_model_len}. "
             "Lower it, or start vLLM with a larger --max-model-len."
         )
+    if server.version is None and (given := settings.changed("top_k", "repetition_penalty")):
+        raise UsageError(
+            f"{given[0]} is not in OpenAI's API, and the server at {connection.base_url} does not say it is vLLM. "
+            "Set it to null."
+        )
     media = _test_card(None if is_blind else transport)
     if server.version is None:
         server = _examine_other(server, media)
@@ -59,8 +77,19 @@ def examine(connection: Connection, name: str, transport: Transport, thinking: b
         if transport == "url" and not is_blind:
             _require_local_files(server.chat, media)
         elif transport == "images" and not is_blind and settings.control != "single_frame":
-            _require_image_limit(server.chat, settings.frame_count)
+            most = settings.frame_count if settings.fps is None else settings.max_frames or settings.min_frames or 1
+            _require_image_limit(server.chat, most)
     return _with_labels(server) if settings.answer_mode == "option_logprobs" else server
+
+
+def require_sizing(server: Server, transport: Transport, sizing: Sizing) -> None:
+    """A card of two blocks by three must reach the model at that size, which is below most checkpoints' least."""
+    shape = (2 * sizing.rule.block_px, 3 * sizing.rule.block_px)
+    card = _test_card(transport, shape)
+    card = card.sized(sizing.for_sized_frames(), sizing.visual_tokens(len(card.view.frame_times_s), shape))
+    completion = _try(server.chat, card.parts, card.options | {"return_token_ids": True})
+    if (count := (completion.get("prompt_token_ids") or []).count(server.placeholder_id)) != card.visual_tokens:
+        raise UsageError(resized_message(count, card))
 
 
 def _identify(connection: Connection, name: str, thinking: bool, max_tokens: int) -> Server:
@@ -89,7 +118,7 @@ def _identify(connection: Connection, name: str, thinking: bool, max_tokens: int
 def _examine_vllm(server: Server, media: Media) -> Server:
     chat, notes = server.chat, []
     completion = _try(chat, media.parts, media.options | {"return_token_ids": True})
-    text = chat.prompt_text(completion.get("prompt_token_ids") or [])
+    text = chat.prompt_text(token_ids := completion.get("prompt_token_ids") or [])
     _require_thinking_as_asked(chat, media, text)
     shows_timestamps = bool(timestamps_in(text))
     if shows_timestamps:
@@ -103,7 +132,13 @@ def _examine_vllm(server: Server, media: Media) -> Server:
         notes.append("The server keeps no video, so each question sends it again. Raise --mm-processor-cache-gb.")
     if not (completion.get("usage") or {}).get("prompt_tokens_details"):
         notes.append("The server may not count cached_tokens unless started with --enable-prompt-tokens-details.")
-    return replace(server, keeps_media=keeps_media, shows_timestamps=shows_timestamps, notes=tuple(notes))
+    return replace(
+        server,
+        keeps_media=keeps_media,
+        shows_timestamps=shows_timestamps,
+        placeholder_id=placeholder_in(token_ids) if media.parts else None,
+        notes=tuple(notes),
+    )
 
 
 def _examine_other(server: Server, media: Media) -> Server:
@@ -134,7 +169,7 @@ def _require_thinking_as_asked(chat: Chat, media: Media, prompt_text: str) -> No
 
 def _require_local_files(chat: Chat, like: Media) -> None:
     """A file that does not exist is always refused. The wording tells whether every file would be."""
-    absent = file_media(Path("/vlmx-preflight/absent.mp4"), "absent", len(_TIMES_S), like.view)
+    absent = file_media(Path("/vlmx-preflight/absent.mp4"), "absent", by_count(len(_TIMES_S)), like.view)
     try:
         _try(chat, absent.parts_without_ids(), absent.options)
     except RequestFailed as failure:
@@ -172,10 +207,10 @@ def _token_ids(chat: Chat, label: str) -> list[int]:
     return sorted({tokens[0] for tokens in spelled if len(tokens) == 1})
 
 
-def _test_card(transport: Transport | None) -> Media:
+def _test_card(transport: Transport | None, shape: tuple[int, int] = (_SIDE_PX, _SIDE_PX)) -> Media:
     times_s = () if transport is None else _TIMES_S[:1] if transport == "images" else _TIMES_S
-    grey = np.full((len(times_s), _SIDE_PX, _SIDE_PX, 3), 128, np.uint8)
-    shown = Shown(true_times_s=times_s, duration_s=_TIMES_S[-1] + 1, pixels=tuple(grey))
+    grey = np.full((len(times_s), *shape, 3), 128, np.uint8)
+    shown = Shown(true_times_s=times_s, duration_s=_TIMES_S[-1] + 1, numbering=_NUMBERING, pixels=tuple(grey))
     if transport is None:
         return as_nothing(shown)
     return as_images(shown, tell_times=False) if transport == "images" else as_frames(shown)
