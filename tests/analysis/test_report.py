@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.support.scripted import Replies, choice_row, run, write_table
-from tests.support.videos import frame_number
+from tests.support.videos import frame_number, make_video
 from vlmx.analysis.entries import read_entries
 from vlmx.analysis.report import figures, tables
 from vlmx.analysis.report.escaping import csv_cell, latex_text
@@ -124,6 +124,51 @@ def test_a_strip_shows_the_frames_in_the_order_seen(study):
         sheet = np.asarray(Image.open(io.BytesIO(Thumbnails(decoder, 60).strip(row).jpeg)))
         assert "thumbnail_budget_s" in Thumbnails(decoder, 0).strip(row).note
     assert [frame_number(sheet[:128, left : left + 192]) for left in (0, 196)] == [18, 3]
+
+
+@pytest.mark.parametrize(
+    ("fit", "size", "fresh_box"),
+    [
+        ("native", (192, 96), (32, 112, 64, 144)),
+        ("native", (96, 192), (112, 32, 144, 64)),
+        ("crop", (192, 96), (64, 128, 128, 192)),
+    ],
+)
+def test_a_strip_follows_the_fit_and_spares_what_changed(tmp_path, fit, size, fresh_box):
+    shades = iter((128, 128, 255))  # the first picture only gives the video's size
+
+    def flash(picture):
+        picture = np.full_like(picture, 128)
+        (picture if size[0] > size[1] else picture.transpose(1, 0, 2))[32:64, 112:144] = next(shades)
+        return picture
+
+    make_video(tmp_path / "0.mp4", 2, size=size, transform=flash)
+    table = write_table(tmp_path / "q.jsonl", [choice_row(0)])
+    (entry,) = read_entries([run(table, tmp_path / "run", fit=fit, frame_count=2)])
+    with Decoder() as decoder:
+        strip = Thumbnails(decoder, 60).strip(next(entry.run.rows()), entry.fit)
+    red, _, blue = np.asarray(Image.open(io.BytesIO(strip.jpeg)), int).transpose(2, 0, 1)
+    width, height = size if fit == "native" else (192, 192)
+    is_tinted = (blue - red)[:height, width + 4 : 2 * width + 4] > 50
+    top, left, bottom, right = fresh_box
+    assert not is_tinted[top + 4 : bottom - 4, left + 4 : right - 4].any()
+    is_tinted[max(top - 28, 0) : bottom + 28, max(left - 28, 0) : right + 28] = True
+    assert is_tinted[2:-2, 2:-2].all()
+
+
+def test_runs_sampled_by_rate_are_not_taken_for_eight_frames(study, tmp_path):
+    table = study.parent / "data/questions.jsonl"
+    run(table, tmp_path / "dense", cache_mode="dense", fps=1, max_frames=4)
+    run(table, tmp_path / "reuse", fps=1, max_frames=4, dense_reference=False)
+    (section,) = sections_of(study / "dense8", tmp_path)
+    rows = {row["path"].rpartition("/")[2]: row for row in csv.DictReader(io.StringIO(tables.csv_text([section])))}
+    assert [rows[name]["frame_count"] for name in ("dense8", "dense", "reuse")] == ["8", "", ""]
+    lines = {entry.run.path.name: line for entry, line in section.lines.items()}
+    assert [lines[name].label for name in ("dense", "reuse")] == [
+        f"{role}, 1 fps (at most 4 frames)" for role in ("dense", "reuse")
+    ]
+    (trade,) = (trade for trade in section.trade_offs if lines["reuse"].entry in trade.entries)
+    assert trade.dense_arm_for(lines["reuse"].entry).run.path.name == "dense"
 
 
 def test_grounding_timelines_and_the_split(call, tmp_path):

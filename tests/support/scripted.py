@@ -21,6 +21,7 @@ from vlmx.reuse.planner import BlockPlanner
 from vlmx.runs.evaluate import evaluate
 from vlmx.runs.loop import RunOptions
 from vlmx.store.disk import Store
+from vlmx.video.native import NativeRule
 from vlmx.video.sampler import Sampler
 
 RIGHT = "the right one"
@@ -40,7 +41,7 @@ class Scripted(PipelineBackend):
             settings=settings,
             store=Store(None),
             reader=ClipReader(Store(None), 60),
-            sampler=Sampler(settings.frame_count, benchmark.sampling, _SIZE),
+            sampler=Sampler.for_run(settings, benchmark.sampling, _SIZE, NativeRule(block_px=_BLOCK_PX)),
             encoder=_Blank(),
             generator=generator,
             planner=planner or BlockPlanner(),

@@ -15,6 +15,7 @@ from vlmx.runs.folder.files import Run
 from vlmx.runs.folder.identity import Identity, aligned
 
 Role = Literal["policy", "dense", "control", "identity"]
+RATE_KEYS = ("fps", "min_frames", "max_frames")
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,22 @@ class Entry:
 
     @property
     def frame_count(self) -> int | None:
-        return self.run.record.settings.get("frame_count")
+        """None for a run sampled by rate."""
+        settings = self.run.record.settings
+        return settings.get("frame_count") if settings.get("fps") is None else None
+
+    @property
+    def sampling(self) -> str:
+        """Such as `8 frames`, or `2 fps (4 to 512 frames)`. Runs that share it were shown the same frames."""
+        fps, least, most = map(self.run.record.settings.get, RATE_KEYS)
+        if fps is None:
+            return f"{self.frame_count} frame{'s' * (self.frame_count != 1)}"
+        bounds = f"{least} to {most}" if least and most else f"at least {least}" if least else f"at most {most}"
+        return f"{fps:.10g} fps" + f" ({bounds} frames)" * bool(least or most)
+
+    @property
+    def fit(self) -> str:
+        return str(self.run.record.settings.get("fit") or "letterbox")
 
     @property
     def is_holdout(self) -> bool:
@@ -113,7 +129,8 @@ def read_entries(runs: Sequence[Run]) -> list[Entry]:
 def _read_entry(run: Run, identity: Identity) -> Entry:
     seen = _Seen()
     predicted, dense = read_arms(run, seen.watch(run.rows()))
-    frames_shown = seen.frames / seen.answered if seen.frames else run.record.settings.get("frame_count")
+    asked = run.record.settings.get("frame_count") if run.record.settings.get("fps") is None else None
+    frames_shown = seen.frames / seen.answered if seen.frames else asked
     return Entry(
         run=run,
         identity=identity,

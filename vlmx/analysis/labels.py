@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vlmx.analysis.entries import Entry
+from vlmx.analysis.entries import RATE_KEYS, Entry
 from vlmx.analysis.policy.front import grouped
 from vlmx.core.declared import Effect
 from vlmx.core.values import CODE, TARGET
@@ -17,7 +17,7 @@ _PHRASES = {
     "sticky_window": "sticky {}",
     "refresh_interval": "refresh {}",
     "cache_mode": "{}",
-    "frame_count": "{} frames",
+    "sampling": "{}",
     "seed": "seed {}",
 }
 # Said only when there is nothing else to say.
@@ -32,11 +32,11 @@ _OFF = {
 def run_labels(entries: Sequence[Entry]) -> dict[Entry, str]:
     """For runs that share a model and protocol."""
     # A retriever is dense too, so the word is kept for runs that are a baseline to something.
-    has_baselines = len({(entry.role, entry.frame_count) for entry in entries if entry.role != "control"}) > 1
+    has_baselines = len({(entry.role, entry.sampling) for entry in entries if entry.role != "control"}) > 1
     labels = {}
     for alike in grouped(entries, lambda entry: (entry.role, entry.control)):
         for entry, settings in zip(alike, _distinctions([_reuse_settings(entry) for entry in alike]), strict=True):
-            detail, frames = _phrase(settings), f"{entry.frame_count} frame{'s' * (entry.frame_count != 1)}"
+            detail, frames = _phrase(settings), entry.sampling
             if entry.role == "policy":
                 labels[entry] = detail or f"reuse, {frames}"
             elif entry.role == "dense" and not has_baselines:
@@ -66,9 +66,9 @@ def _reuse_settings(entry: Entry) -> dict[str, Any]:
     settings = entry.identity.only(Effect.TUNED, Effect.PROBING)
     has_plan = entry.run.record.cache_mode in ("default", "sparse")
     planner = {key.removeprefix("planner."): settings.pop(key) for key in [*settings] if key.startswith("planner.")}
-    if entry.role == "dense":
-        settings.pop("frame_count", None)  # its name says it
-    return (planner if has_plan else {}) | settings
+    sampling = {} if entry.role == "dense" else {"sampling": entry.sampling}  # a dense run's name says it
+    others = {key: value for key, value in settings.items() if key not in ("frame_count", *RATE_KEYS)}
+    return (planner if has_plan else {}) | sampling | others
 
 
 def _distinctions(settings: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:

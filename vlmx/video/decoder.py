@@ -71,8 +71,10 @@ class Decoder:
             threads = -(-usable_cores() // (len(self._busy) + 1))
             yield from self._ask(FramesRequest(clip.path.absolute(), index, wanted, canvas, threads))
 
-    def frames_at(self, clip: Clip, times_s: Sequence[float], size: int, *, fit: Fit = "letterbox") -> list[Frame]:
-        """The frame nearest to each true time, in the order given, such as a row's `frame_times_s`."""
+    def frames_at(
+        self, clip: Clip, times_s: Sequence[float], size: int | Canvas, *, fit: Fit = "letterbox"
+    ) -> list[Frame]:
+        """The frame nearest to each true time, in the order given. A canvas takes the place of `size` and `fit`."""
 
         def read(index: VideoIndex) -> list[Frame]:
             if not all(0 <= time_s <= index.duration_s for time_s in times_s):
@@ -82,7 +84,8 @@ class Decoder:
                 )
             positions = positions_at_times(index, times_s)
             rising = sorted(set(positions))
-            frames = dict(zip(rising, self.frames(clip, index, rising, size, fit=fit), strict=True))
+            canvas = size if isinstance(size, Canvas) else Canvas.for_video(index.width, index.height, size, fit)
+            frames = dict(zip(rising, self.drawn(clip, index, rising, canvas), strict=True))
             return [frames[position] for position in positions]
 
         try:

@@ -120,7 +120,7 @@ def _notes(trade: TradeOff, winner: Policy) -> Iterator[str]:
     point, entry = winner.point, winner.point.entry
     if baseline := winner.dominated_by:
         yield (
-            f"Dense at {baseline.entry.frame_count} frame(s) scores at least as much on no more frames, and no "
+            f"Dense at {baseline.entry.sampling} scores at least as much on no more frames, and no "
             "eligible policy escapes that. This sweep gives no reason to prefer reuse to fewer frames."
         )
     elif not any(dense.fresh_frames <= point.fresh_frames + ROUNDING for dense in trade.dense):
@@ -129,7 +129,7 @@ def _notes(trade: TradeOff, winner: Policy) -> Iterator[str]:
         yield f"The winner's interval does not rise above chance ({entry.chance:.3f})."
     others = [policy.point for policy in trade.policies if policy is not winner]
     rival = max(others, key=lambda other: other.score.value, default=None)
-    references = {f"dense at {entry.frame_count} frame(s)": trade.dense_arm_for(entry)}
+    references = {f"dense at {entry.sampling}": trade.dense_arm_for(entry)}
     if rival is not None:
         references[f"the best other policy ({rival.entry.run.record.name})"] = rival.arm
     for label, arm in references.items():

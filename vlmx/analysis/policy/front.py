@@ -56,7 +56,7 @@ class TradeOff:
         """A run's own dense arm, or for a policy without one, the baseline on the same frames."""
         if entry.dense is not None or entry.role != "policy":
             return entry.dense
-        return next((point.arm for point in self.dense if point.entry.frame_count == entry.frame_count), None)
+        return next((point.arm for point in self.dense if point.entry.sampling == entry.sampling), None)
 
 
 def trade_off(entries: Sequence[Entry]) -> TradeOff:
@@ -91,13 +91,13 @@ def grouped(values: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def _dense_curve(entries: Sequence[Entry]) -> tuple[Point, ...]:
-    """One point a frame count: a dense run, or failing that another run's dense arm. Fewest errors first."""
+    """One point a frame count or rate: a dense run, or failing that another run's dense arm. Fewest errors first."""
     points = [point for entry in entries if entry.role == "dense" and (point := point_of(entry))]
     points += [
         Point(entry, entry.dense, entry.frames_shown, entry.dense_score)
         for entry in entries
         if entry.role in ("policy", "identity") and entry.dense and entry.dense_score and entry.frames_shown
     ]
-    by_count = grouped(points, lambda point: point.entry.frame_count)
-    best = (min(same, key=lambda point: point.entry.run.summary["n_errors"]) for same in by_count)
+    by_sampling = grouped(points, lambda point: point.entry.sampling)
+    best = (min(same, key=lambda point: point.entry.run.summary["n_errors"]) for same in by_sampling)
     return tuple(sorted(best, key=lambda point: point.fresh_frames))

@@ -34,6 +34,7 @@ def _text(choice: Choice) -> str:
         "model_revision": record.settings.get("backend.model_revision"),
         "cache_mode": record.cache_mode,
         "frame_count": point.entry.frame_count,
+        "sampling": point.entry.sampling,
         record.benchmark.headline: round(point.score.value, 6),
         "interval": [round(point.score.low, 6), round(point.score.high, 6)],
         "effective_fresh_frames": round(point.fresh_frames, 6),

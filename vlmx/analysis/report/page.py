@@ -99,7 +99,7 @@ def _part(section: Section, drawings: dict[str, Drawing], limit: int, thumbnails
         "groups": tables.by_group(section),
         "frames": tables.by_frame(section),
         "flips": flips,
-        "strips": [thumbnails.strip(example.row) for example in flips.shown],
+        "strips": [thumbnails.strip(example.row, example.line.entry.fit) for example in flips.shown],
         "grounding": grounding_examples(section, limit),
     }
 

@@ -133,7 +133,7 @@ def _lines(trade: TradeOff, protocol: str, tags_used: Counter[str]) -> Iterator[
     standings = {twin: f"same plans as {tags[original]}" for twin, original in repeats.items()}
     for policy in trade.policies:
         rival = policy.dominated_by
-        marks = ["front"] * policy.is_on_front + ([f"dominated by dense at {rival.entry.frame_count}"] if rival else [])
+        marks = ["front"] * policy.is_on_front + ([f"dominated by dense at {rival.entry.sampling}"] if rival else [])
         standings[policy.point.entry] = ", ".join(marks)
     for entry, tag in tags.items():
         dense = trade.dense_arm_for(entry) if entry.score else None

@@ -103,6 +103,7 @@ def _record(number: int, section: Section, line: Line) -> Mapping[str, object]:
         "coverage": run.summary["coverage"]["label"],
         "holdout": " ".join(section.holdout_notes),
         "path": str(run.path),
+        "sampling": entry.sampling,
     }
 
 

@@ -13,6 +13,7 @@ from vlmx.core.errors import VideoError
 from vlmx.core.records import Clip, Frame, Row
 from vlmx.runs.folder.rows import fresh_blocks
 from vlmx.video.decoder import Decoder
+from vlmx.video.fit import Canvas
 
 TINT_RGB = (0, 114, 255)
 _TINT_OPACITY = 0.45
@@ -32,16 +33,16 @@ class Thumbnails:
 
     def __init__(self, decoder: Decoder, budget_s: float) -> None:
         self._decoder, self._seconds_left = decoder, budget_s
-        self._decoded: dict[tuple[Clip, tuple[float, ...]], list[Frame] | str] = {}
+        self._decoded: dict[tuple[Clip, tuple[float, ...], Canvas], list[Frame] | str] = {}
         self.n_missing = 0
 
-    def strip(self, row: Row) -> Strip:
+    def strip(self, row: Row, fit: str = "letterbox") -> Strip:
         count = len(row["frame_times_s"])
         if not count:
             return Strip(None, "The row records no frames.")
         places = np.linspace(0, count - 1, min(count, _MAX_FRAMES)).round().astype(int)
         times_s = tuple(row["frame_times_s"][place] for place in places)
-        key = Clip(Path(row["video"]), folder_fps=row["folder_fps"]), times_s
+        key = Clip(Path(row["video"]), folder_fps=row["folder_fps"]), times_s, _canvas(row, fit)
         if key not in self._decoded:
             self._decoded[key] = self._decode(*key)
         frames, fresh = self._decoded[key], fresh_blocks(row)
@@ -52,20 +53,28 @@ class Thumbnails:
         captions = [f"{place}:  {time_s:.2f} s" for place, time_s in zip(places, times_s, strict=True)]
         return Strip(_jpeg(tiles, captions), f"{len(places)} of {count} frames are shown." * (len(places) < count))
 
-    def _decode(self, clip: Clip, times_s: tuple[float, ...]) -> list[Frame] | str:
+    def _decode(self, clip: Clip, times_s: tuple[float, ...], canvas: Canvas) -> list[Frame] | str:
         if self._seconds_left <= 0:
             return "the time for decoding ran out. Raise thumbnail_budget_s to see them."
         started_s = time.monotonic()
         try:
-            return self._decoder.frames_at(clip, times_s, _SIZE_PX)
+            return self._decoder.frames_at(clip, times_s, canvas)
         except VideoError as error:
             return str(error)
         finally:
             self._seconds_left -= time.monotonic() - started_s
 
 
+def _canvas(row: Row, fit: str) -> Canvas:
+    """The run's own in small, so that a plan's grid falls where it did."""
+    if fit != "native" or not (shape := row.get("frame_shape")):
+        return Canvas(_SIZE_PX, _SIZE_PX, crop=fit == "crop")
+    height, width = (max(1, round(side * _SIZE_PX / max(shape))) for side in shape)
+    return Canvas(width, height, stretch=True)
+
+
 def tinted(frame: Frame, fresh: NDArray[np.bool_] | None) -> NDArray[np.uint8]:
-    """The picture without its padding. A plan's grid covers the whole letterboxed square."""
+    """The picture without its padding. A plan's grid covers the whole frame, padding included."""
     pixels = frame.pixels
     if fresh is not None:
         rows, columns = ((2 * np.arange(n) + 1) * b // (2 * n) for n, b in zip(pixels.shape, fresh.shape, strict=False))
