@@ -3,6 +3,7 @@ name: Qwen/Qwen3.5-9B  # as the server lists it
 base_url: http://127.0.0.1:8000/v1
 transport: frames  # url sends the file's path; images suits any OpenAI-compatible server
 thinking: false
+processor: null  # for fit=native: the model's hub id or folder; null is the one that the server names
 concurrency: 8  # requests in flight
 timeout_s: 600  # for one request
 retries: 3  # after a transient failure

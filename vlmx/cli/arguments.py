@@ -21,7 +21,7 @@ _FLAGS_WITH_VALUES = (
     *("--cfg", "-c", "--package", "-p", "--info", "-i"),
 )
 # Their values are words, even those that look like numbers, such as a folder called 007 or 1e3.
-_TEXT_KEYS = re.compile(r"(.*\.)?(query|video|path|name|manifest|\w*_(dir|file))")
+_TEXT_KEYS = re.compile(r"(.*\.)?(query|video|path|name|manifest|system_prompt|prompt_template|\w*_(dir|file))")
 
 
 def split_verb(arguments: Sequence[str]) -> tuple[str, list[str]]:

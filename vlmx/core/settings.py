@@ -35,10 +35,10 @@ class Settings:
     max_pixels: int | None = None
     total_pixels: int | None = None
     """Over all of a clip's frames. None, for any of the three, takes the checkpoint's own."""
-    fps: float | None = None
+    fps: Tuned[float | None] = None
     """Samples by rate, in place of `frame_count`."""
-    min_frames: int | None = None
-    max_frames: int | None = None
+    min_frames: Tuned[int | None] = None
+    max_frames: Tuned[int | None] = None
     frame_rule: FrameRule = "vlmx"
     """Whose arithmetic turns the counts, rates and pixel bounds into frames."""
     system_prompt: str | None = None

@@ -38,7 +38,6 @@ from vlmx.runs.together import run_together
 from vlmx.runs.wording import Wording
 
 
-
 def evaluate(
     benchmark: Benchmark,
     model: Backend,

@@ -31,6 +31,7 @@ def opened(server, config=(), benchmark=CHOICE, planner=None, **settings):
         ({"transport": "images"}, {"frame_count": 9}, '--limit-mm-per-prompt \'{"image"'),
         ({"transport": "images"}, {"fps": 1, "max_frames": 9}, "lower frame_count or max_frames"),
         ({"transport": "url"}, {"fit": "crop"}, "fit=crop cannot apply"),
+        ({"transport": "url"}, {"frame_rule": "qwen_vl_utils"}, "frame_rule=qwen_vl_utils cannot apply"),
         ({"transport": "frame"}, {}, "Did you mean frames"),
         ({"concurrency": 0}, {}, "model.concurrency=0"),
         ({"name": "tinny"}, {}, "Did you mean tiny"),

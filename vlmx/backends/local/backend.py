@@ -241,6 +241,6 @@ def _size_notes(family: Family, sampler: Sampler, settings: Settings) -> Iterato
         yield "This model's own rule for fit=native stretches each frame to a square."
         size = replace(sampler.native, total_pixels=None).size(trained, trained, 1)[0]
         if settings.total_pixels is not None:
-            yield f"Past {settings.total_pixels // size**2} frames, total_pixels takes the tower off its {trained} px."
+            yield f"With many frames, total_pixels takes the tower off the {trained} px that it was trained at."
     if size != family.default_frame_size:
         yield f"The tower was trained at {trained} px and runs at {size}, which can cost much of its accuracy."

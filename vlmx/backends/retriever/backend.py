@@ -37,7 +37,7 @@ from vlmx.store.disk import Store
 _CONTROLS = {"grounding": ("none", "oracle_window"), "choice": ("none", "single_frame")}
 _UNUSED_SETTINGS = {
     **dict.fromkeys(("frame_count", "fps"), "samples at a rate of its own: set model.fps"),
-    **dict.fromkeys(("frame_size", "fit"), "takes its encoder's own size"),
+    **dict.fromkeys(("frame_size", "fit", "frame_rule"), "takes its encoder's own size"),
     **dict.fromkeys(("system_prompt", "prompt_template"), "reads only the question and its options"),
     **dict.fromkeys(("max_tokens", *DECODING), "generates no text"),
 }

@@ -35,6 +35,8 @@ _RESIZES = {"letterbox": "bicubic, unpadded", "native": "bicubic, native", "crop
 class VllmModel(PipelineBackend):
     """A model behind a server. Its answers are never stored, since nothing that a server tells identifies weights."""
 
+    shares_passes = True
+
     def __init__(
         self,
         name: str,
@@ -176,6 +178,7 @@ def _refuse_for_url(settings: Settings, benchmark: BenchmarkInfo) -> None:
     for is_asked, setting in (
         (settings.control != "none", f"control={settings.control}"),
         (settings.frame_size is not None, f"frame_size={settings.frame_size}"),
+        (settings.frame_rule != "vlmx", f"frame_rule={settings.frame_rule}"),
         (settings.fit == "crop", "fit=crop"),
         (settings.frame_count == 1, "frame_count=1"),
         (benchmark.sampling != "uniform" and settings.fps is None, f"{benchmark.name}'s {benchmark.sampling} sampling"),

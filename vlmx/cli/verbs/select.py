@@ -43,7 +43,7 @@ def main(
 def _print_choice(choice: Choice) -> None:
     entry = choice.winner.point.entry
     rows = [_row(p.point.entry.run.record.name, p.point, _standing(p, choice)) for p in choice.trade_off.policies]
-    rows += [_row(f"dense, {p.entry.frame_count} frame(s)", p, "baseline") for p in choice.trade_off.dense]
+    rows += [_row(f"dense, {p.entry.sampling}", p, "baseline") for p in choice.trade_off.dense]
     print(f"Rule: {choice.rule}\nItems: {plain(entry.run.record.benchmark.name)}, {entry.coverage}\n")
     print(format_table(["run", "fresh frames", f"{entry.run.record.benchmark.headline} (95%)", ""], rows), end="\n\n")
     for policy in choice.trade_off.policies:
@@ -64,5 +64,5 @@ def _row(name: str, point: Point, standing: str) -> list[str]:
 def _standing(policy: Policy, choice: Choice) -> str:
     marks = ["WINNER"] * (policy is choice.winner) + ["front"] * policy.is_on_front
     if policy.dominated_by is not None:
-        marks.append(f"dominated by dense at {policy.dominated_by.entry.frame_count}")
+        marks.append(f"dominated by dense at {policy.dominated_by.entry.sampling}")
     return ", ".join(marks)
