@@ -1,0 +1,2 @@
+defaults:
+  - /model/mlx@_here_

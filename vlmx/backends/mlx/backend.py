@@ -1,0 +1,132 @@
+"""`model=mlx`: settles a run's settings, and hands the pipeline an encoder and a generator on mlx-vlm."""
+
+import os
+import sys
+from dataclasses import asdict, replace
+from typing import Literal, get_args
+
+from vlmx.backends.checkpoint import Checkpoint, find_checkpoint
+from vlmx.backends.clips import ClipReader
+from vlmx.backends.libraries import require_library
+from vlmx.backends.local.families.known import Family, family_of, frame_size_for, native_rule
+from vlmx.backends.local.files import ADAPTER_CONFIG
+from vlmx.backends.local.model import InputFormat
+from vlmx.backends.mlx.files import refuse_adapter
+from vlmx.backends.mlx.model import MlxPlacement
+from vlmx.backends.modes import described_sizing, mode_notes, refuse_conflicts
+from vlmx.backends.pipeline import PipelineBackend
+from vlmx.backends.stages.model import Batching, Setup
+from vlmx.core.checks import require_choice
+from vlmx.core.declared import Vouched
+from vlmx.core.errors import UsageError
+from vlmx.core.protocols import BackendInfo, BenchmarkInfo, Planner
+from vlmx.core.settings import CacheMode, Settings
+from vlmx.reuse.planner import BlockPlanner
+from vlmx.store.disk import Store
+from vlmx.video.native import NativeRule
+from vlmx.video.sampler import Sampler
+
+Input = Literal["images", "video"]
+_TAKEN_APART = ("qwen2_5_vl", "qwen3_vl")
+_FRAME_SIZE = 448  # for a tower that names no size of its own
+_VISUAL_TOKENS_A_BATCH = 2**14
+
+
+class MlxModel(PipelineBackend):
+    """Qwen2.5-VL and Qwen3-VL are taken apart. Any other model of mlx-vlm runs whole, a question at a time."""
+
+    def __init__(
+        self, name: Vouched[str], *, revision: str | None = None, input: Input = "images", thinking: bool = False
+    ) -> None:
+        require_choice("model.input", input, get_args(Input))
+        self._name, self._revision, self._input, self._thinking = name, revision, input, thinking
+
+    def open(self, settings: Settings, benchmark: BenchmarkInfo, planner: Planner | None) -> BackendInfo:
+        for module in ("mlx_vlm", "mlx"):
+            require_library(module, "model=mlx", "mlx-vlm", *["mlx[cpu]"] * (sys.platform == "linux"))
+        import mlx.core as mx
+
+        from vlmx.backends.mlx.encoder import MlxEncoder
+        from vlmx.backends.mlx.generator import MlxGenerator
+        from vlmx.backends.mlx.stock import MlxStockGenerator
+
+        self.close()
+        store = Store.for_run(settings)
+        checkpoint = self._checkpoint(store)
+        model_type = checkpoint.config().get("model_type")
+        family = family_of(checkpoint) if model_type in _TAKEN_APART else None
+        settings = replace(settings, cache_mode=(mode := self._mode(settings, planner, checkpoint, family)))
+        refuse_conflicts(settings, thinking=self._thinking)
+        as_video = self._input == "video"
+        format = InputFormat(
+            block_px=family.block_px if family else 1,
+            frames_per_step=family.video_frames_per_step if family and as_video else 1,
+            as_video=as_video,
+            tell_times=benchmark.task == "grounding",
+            thinking=self._thinking,
+            is_generic=family is None,
+        )
+        placement = MlxPlacement(checkpoint=checkpoint, device=mx.default_device().type.name, format=format)
+        sampler, stock = _sampler(settings, benchmark, placement, family), MlxStockGenerator(placement)
+        self._pipeline_setup = Setup(
+            settings=settings,
+            store=store,
+            reader=ClipReader(store, settings.decode_timeout_s),
+            sampler=sampler,
+            encoder=MlxEncoder(placement) if family else None,
+            generator=MlxGenerator(placement) if family else stock,
+            reference=stock,
+            planner=planner or BlockPlanner(),
+            batching=Batching(pixels=_VISUAL_TOKENS_A_BATCH * format.block_px**2 * format.frames_per_step),
+            context_tokens=family.context_tokens if family else None,
+        )
+        return BackendInfo(
+            cache_mode=mode,
+            identity={
+                "model_type": model_type,
+                "model_revision": checkpoint.revision,
+                "quantization": placement.quantization,
+                "device": f"mlx {placement.device}",
+                "preprocessing": described_sizing(sampler, settings) | asdict(format),
+            },
+            environment={"model": checkpoint.source, "device_name": mx.device_info().get("device_name")},
+            notes=tuple(mode_notes(settings, planner, thinking=self._thinking)),
+            applies_control=True,
+        )
+
+    def _checkpoint(self, store: Store) -> Checkpoint:
+        markers = ("config.json", ADAPTER_CONFIG)
+        checkpoint = find_checkpoint(os.fspath(self._name), self._revision, store, markers=markers)
+        refuse_adapter(checkpoint.source, [checkpoint.path(ADAPTER_CONFIG)])
+        if self._thinking and not checkpoint.can_think():
+            raise UsageError(f"model.thinking=true, but {checkpoint.source} has no thinking mode. Leave it off.")
+        return checkpoint
+
+    def _mode(
+        self, settings: Settings, planner: Planner | None, checkpoint: Checkpoint, family: Family | None
+    ) -> CacheMode:
+        plans = family is not None or planner is not None or settings.control == "random_reuse"
+        mode = settings.cache_mode or ("default" if plans else "dense")
+        if family is None and (mode != "dense" or self._input == "video"):
+            asked = "model.input=video" if mode == "dense" else f"cache_mode={mode}"
+            raise UsageError(
+                f"With model=mlx, {asked} needs Qwen2.5-VL or Qwen3-VL, and {checkpoint.source} is a "
+                f"{checkpoint.config().get('model_type')} model. Use cache_mode=dense model.input=images."
+            )
+        if mode == "sparse":
+            raise UsageError(
+                "cache_mode=sparse needs a tower that can skip blocks, which model=mlx has not. Use cache_mode=default."
+            )
+        return mode
+
+
+def _sampler(settings: Settings, benchmark: BenchmarkInfo, placement: MlxPlacement, family: Family | None) -> Sampler:
+    checkpoint, format = placement.checkpoint, placement.format
+    rule = NativeRule(block_px=format.block_px)
+    if family is None:
+        own = (checkpoint.config().get("vision_config") or {}).get("image_size") or _FRAME_SIZE
+        size = settings.frame_size or (own if isinstance(own, int) else max(own))
+    else:
+        size = frame_size_for(family, settings.frame_size)
+        rule = native_rule(family, checkpoint, as_video=format.as_video) if settings.fit == "native" else rule
+    return Sampler.for_run(settings, benchmark.sampling, size, rule)
