@@ -39,7 +39,7 @@ _ALLOW_FOLDER = (
     "or use model.transport=frames."
 )
 # By wording, not by status: vLLM answers 500 to some mistakes that no retry mends.
-_KNOWN = (
+_KNOWN_OF_VLLM = (
     _Known("Cache miss for", Cause.CACHE_MISS, "Start vLLM with a larger --mm-processor-cache-gb."),
     _Known(
         "--trust-request-mm-kwargs",
@@ -84,23 +84,50 @@ _KNOWN = (
 )
 
 
-def explain(status: int, said: str, quotable: str, key_variable: str) -> RequestFailed:
+@dataclass(frozen=True, kw_only=True)
+class Advice:
+    """The remedies that differ between vLLM, whose flags are known, and any other server."""
+
+    if_unreachable: str
+    key: str
+    known: tuple[_Known, ...]
+
+
+FOR_VLLM = Advice(
+    if_unreachable="Start it with `vllm serve MODEL`", key="the value of its --api-key", known=_KNOWN_OF_VLLM
+)
+FOR_ANY_SERVER = Advice(
+    if_unreachable="Start it",
+    key="a key that may use this model",
+    known=(
+        _Known("image(s) may be provided", Cause.SETUP, "Lower frame_count or max_frames, or raise its limit."),
+        _Known("maximum context length", Cause.REQUEST, f"{_SHOW_LESS}."),
+    ),
+)
+
+
+def explain(status: int, said: str, quotable: str, key_variable: str | None, advice: Advice) -> RequestFailed:
     """`said` is the server's message, and `quotable` the same without the API key."""
+    if status in (401, 403) and key_variable is None:
+        return RequestFailed(
+            f"The server wants an API key ({status}). Export one, and name its variable in model.api_key_env.",
+            Cause.SETUP,
+        )
     if status in (401, 403):
         # Not quoted: some servers repeat a part of the key, which no search for the whole would find.
         return RequestFailed(
-            f"The server refused the API key ({status}). Set {key_variable} to the value of its --api-key, "
+            f"The server refused the API key ({status}). Set {key_variable} to {advice.key}, "
             "or name another variable in model.api_key_env.",
             Cause.SETUP,
         )
     quote = " ".join(quotable.split())
     quote = quote if len(quote) <= _QUOTED_CHARACTERS else f"{quote[:_QUOTED_CHARACTERS]}..."
-    cause, remedy = _meaning(status, said)
+    cause, remedy = _meaning(status, said, advice)
     return RequestFailed(f'The server answered {status}: "{quote}" {remedy}', cause)
 
 
-def _meaning(status: int, said: str) -> tuple[Cause, str]:
-    for known in _KNOWN:
+def _meaning(status: int, said: str, advice: Advice) -> tuple[Cause, str]:
+    for known in advice.known:
         if known.wording in said:
             return known.cause, known.remedy
     if status == 404:
