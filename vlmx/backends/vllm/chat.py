@@ -2,7 +2,7 @@
 
 import math
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -41,8 +41,12 @@ class Chat:
         self, prompt: Prompt, parts: Sequence[Json], options: Json, timing: Timing, labels: Sequence[str] = ()
     ) -> Response:
         """With `labels`, the reply is the likeliest of them rather than generated text."""
-        body = self.request(prompt, parts, labels) | options
-        completion = self.connection.call(f"{self.connection.base_url}/chat/completions", body, timing)
+        return self.read(self.complete(self.request(prompt, parts, labels) | options, timing), timing, labels)
+
+    def complete(self, body: Json, timing: Timing | None = None) -> Json:
+        return self.connection.call(f"{self.connection.base_url}/chat/completions", body, timing)
+
+    def read(self, completion: Json, timing: Timing, labels: Sequence[str] = ()) -> Response:
         try:
             return self._read(completion, timing, labels)
         except (LookupError, TypeError, AttributeError):
@@ -86,19 +90,19 @@ class Chat:
         return body
 
     def _require_continuable(self) -> None:
+        if not self.is_vllm:
+            raise UsageError(
+                "This protocol begins the model's reply, and only vLLM is known to continue one, with model=vllm. "
+                "Choose another benchmark.protocol."
+            )
         if self.thinking:
             raise UsageError(
                 "This protocol begins the model's reply, which leaves no room for model.thinking=true. "
                 "Turn thinking off, or choose another benchmark.protocol."
             )
-        if not self.is_vllm:
-            raise UsageError(
-                "This protocol begins the model's reply, and only vLLM is known to continue one. "
-                "Choose another benchmark.protocol."
-            )
 
     def _read(self, completion: Json, timing: Timing, labels: Sequence[str]) -> Response:
-        choice, warnings = completion["choices"][0], []
+        choice = completion["choices"][0]
         ending, counts = choice.get("finish_reason"), _token_counts(completion.get("usage") or {})
         if ending in ("abort", "error", "content_filter"):
             raise ItemError(f"The server broke its reply off (finish_reason {ending}). See its log.")
@@ -108,17 +112,21 @@ class Chat:
         else:
             text = self._text(choice["message"], is_cut=ending == "length")
             reply = Reply(text=self.connection.without_key(text), truncated=ending == "length")
-            if reply.truncated and counts.get("completion_tokens", math.inf) < self.max_tokens:
-                warnings.append("The reply was cut by the server's context, not by max_tokens. Raise --max-model-len.")
-            if not self.thinking and text.startswith(THOUGHT_OPENING):
-                warnings.append("The model thought, although model.thinking is false.")
-        reply = replace(reply, counts=counts, warnings=tuple(warnings), timing=timing)
+        reply = replace(reply, counts=counts, timing=timing)
+        reply = replace(reply, warnings=tuple(self._warnings(reply, completion)))
         return Response(reply, completion.get("prompt_token_ids"))
+
+    def _warnings(self, reply: Reply, completion: Json) -> Iterator[str]:
+        if reply.truncated and reply.counts.get("completion_tokens", math.inf) < self.max_tokens:
+            yield "The reply was cut by the server's context, not by max_tokens. Raise --max-model-len."
+        if not self.thinking and reply.text.startswith(THOUGHT_OPENING):
+            yield "The model thought, although model.thinking is false."
 
     def _text(self, message: Json, *, is_cut: bool) -> str:
         """Thoughts stay in tags. One that was cut short stays open, so that it is never read as the answer."""
-        content: str = (message.get("content") or "").strip()
-        if thought := (message.get("reasoning") or message.get("reasoning_content") or "").strip():
+        content = _words_in(message.get("content")).strip()
+        thought = message.get("reasoning") or message.get("reasoning_content") or _thought_in(message.get("content"))
+        if thought := thought.strip():
             return f"{THOUGHT_OPENING}\n{thought}" + (f"\n{_THOUGHT_CLOSING}\n{content}" if content else "")
         # With no reasoning parser the thought is in the content, and its opening tag may be in the prompt.
         if THOUGHT_OPENING not in content and (_THOUGHT_CLOSING in content or (self.thinking and is_cut)):
@@ -129,6 +137,19 @@ class Chat:
 def spellings(label: str) -> tuple[str, str]:
     """Templates differ in whether a space comes first."""
     return label, f" {label}"
+
+
+def _words_in(content: str | Sequence[Json] | None) -> str:
+    """Some servers send a list of parts in place of a string."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "".join(part["text"] for part in content if part["type"] in ("text", "output_text"))
+
+
+def _thought_in(content: str | Sequence[Json] | None) -> str:
+    parts = content if isinstance(content, list) else []
+    thoughts = (part for part in parts if part["type"] in ("thinking", "reasoning"))
+    return "".join(_words_in(part.get(part["type"], part.get("text"))) for part in thoughts)
 
 
 def _option_logprobs(listed: Sequence[Json], labels: Sequence[str]) -> tuple[float, ...]:

@@ -1,0 +1,2 @@
+defaults:
+  - /model/openai@_here_
