@@ -15,6 +15,7 @@ from vlmx.backends.stages.model import Reply, Setup
 from vlmx.benchmarks.custom import Custom
 from vlmx.core.protocols import Backend, BackendInfo
 from vlmx.core.records import Outcome, Prediction, Timing, View, Visual
+from vlmx.core.reducer import Reducer
 from vlmx.core.selection import Selection
 from vlmx.core.settings import Settings
 from vlmx.reuse.planner import BlockPlanner
@@ -27,16 +28,18 @@ from vlmx.video.sampler import Sampler
 RIGHT = "the right one"
 OPTIONS = [RIGHT, "a wrong one", "another wrong one", "the last wrong one"]
 _SIZE, _BLOCK_PX = 128, 16
+_FRAME_TOKENS = (_SIZE // _BLOCK_PX) ** 2
 
 
 class Scripted(PipelineBackend):
-    """Finds the option `RIGHT` more often the more fresh frames it has. The same plan gives the same answer."""
+    """Finds the option `RIGHT` more often the more fresh tokens it reads. The same plan gives the same answer."""
 
     def __init__(self, name: str = "scripted") -> None:
         self.name = name
 
     def open(self, settings, benchmark, planner):
-        settings, generator = replace(settings, cache_mode=settings.cache_mode or "default"), _Guesser(self.name)
+        usual_mode = "default" if settings.reducer is None else "dense"
+        settings, generator = replace(settings, cache_mode=settings.cache_mode or usual_mode), _Guesser(self.name)
         self._pipeline_setup = Setup(
             settings=settings,
             store=Store(None),
@@ -46,13 +49,18 @@ class Scripted(PipelineBackend):
             generator=generator,
             planner=planner or BlockPlanner(),
         )
-        environment = {"device_name": "scripted clock"}
+        environment = {"device_name": "scripted clock", "timed": settings.is_timed}
         return BackendInfo(cache_mode=settings.cache_mode, environment=environment, applies_control=True)
 
 
 class _Blank:
     key, block_px, frames_per_step, keeps_clips_apart, skips_blocks = "blank", _BLOCK_PX, 1, False, True
     stack = staticmethod(np.stack)
+
+    def as_torch(self, array):
+        import torch
+
+        return torch.from_numpy(array)
 
     def load(self):
         pass
@@ -73,10 +81,13 @@ class _Guesser:
 
     def _reply(self, request, visual):
         times_s, lines = request.shown.true_times_s, request.prompt.text.splitlines()
-        count = fresh_frames = len(times_s)
+        count = fresh_frames = encoded_frames = len(times_s)
+        tokens = count * _FRAME_TOKENS
         if isinstance(visual, Visual):
-            pictured = visual.sources[:, 2:-2]  # the rows of blocks between the letterbox's bars
-            fresh_frames = (pictured == np.arange(count)[:, None, None]).mean() * count
+            pictured = np.s_[:, 2:-2]  # the rows of blocks between the letterbox's bars
+            is_fresh = visual.sources == np.arange(count)[:, None, None]
+            encoded_frames = is_fresh[pictured].mean() * count
+            fresh_frames, tokens = (is_fresh & visual.kept)[pictured].mean() * count, int(visual.kept.sum())
         seen = fresh_frames if list(times_s) == sorted(times_s) else min(fresh_frames, 1.5)
         item_id = f"q{lines[0].removeprefix('What is ').removesuffix('?')}"
         is_wrong = random.Random(f"{self.key}{item_id}").random() > 0.25 + 0.5 * seen / (seen + 3)
@@ -84,8 +95,18 @@ class _Guesser:
         is_fragile = random.Random(f"fragile{item_id}").random() < 0.25
         right = next(line[0] for line in lines if line.endswith(RIGHT))
         index = string.ascii_uppercase.index(right) + (is_wrong or (is_fragile and fresh_frames < count))
-        timing = Timing(vision=0.1 * fresh_frames, prefill=0.02 * count, generate=0.05)
-        return Reply(text=string.ascii_uppercase[index % len(OPTIONS)], timing=timing)
+        timing = Timing(vision=0.1 * encoded_frames, prefill=0.02 * tokens / _FRAME_TOKENS, generate=0.05)
+        return Reply(text=string.ascii_uppercase[index % len(OPTIONS)], timing=timing, visual_tokens=tokens)
+
+
+class EveryNth(Reducer):
+    """A user's reducer, which has no `keep_share`."""
+
+    def __init__(self, stride: int) -> None:
+        self.stride = stride
+
+    def keep(self, visual):
+        return np.arange(visual.kept.size).reshape(visual.kept.shape) % self.stride == 0
 
 
 class Replies(Backend):

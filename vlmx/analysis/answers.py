@@ -58,6 +58,7 @@ class Answer:
     score: float
     reading: int | tuple[float, ...] | str
     """The choice or the interval; or else `UNPARSED` or `FAILED`."""
+    visual_tokens: int | None
 
     @property
     def is_right(self) -> bool:
@@ -158,4 +159,5 @@ def _answer(row: Row, arm: ArmName, asked: str, given: Given) -> Answer:
         pair_size=0 if row["pair_id"] is None else row["pair_size"],
         score=arm_score(row, arm),
         reading=reading,
+        visual_tokens=None if reply is None else reply.get("visual_tokens"),
     )

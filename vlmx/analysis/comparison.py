@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, Literal
 
 from vlmx.analysis.answers import FAILED, Answer, Arm, headline_strata, is_imported, mean_of, read_arms, strata_of
+from vlmx.analysis.clocks import device_of, seconds_of
 from vlmx.core.errors import UsageError
 from vlmx.runs.folder.files import Run
 from vlmx.runs.folder.identity import ITEMS, Differences, differences, is_code
@@ -33,6 +35,10 @@ class Side:
     n_items: int
     coverage: str
     stopped_early: bool
+    visual_tokens: float | None
+    """The mean, on the items compared."""
+    seconds_per_item: float | None
+    """Of a timed run whose items are all compared: a clip's work is charged to one row, so rows cannot be picked."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,12 +121,14 @@ def compare_arms(first: Arm, second: Arm) -> Comparison:
             *_item_notes(first, second, pairs, mismatched, n_units),
             *_cause_notes(settings, inputs),
             *_run_notes(first.run, second.run),
+            *_clock_notes(first, second),
         ),
     )
 
 
 def _side(arm: Arm, score: float, compared: Sequence[Answer]) -> Side:
     run = arm.run
+    tokens = [answer.visual_tokens for answer in compared if answer.visual_tokens is not None]
     return Side(
         name=run.record.name,
         path=str(run.path),
@@ -130,6 +138,8 @@ def _side(arm: Arm, score: float, compared: Sequence[Answer]) -> Side:
         n_items=len(arm.answers),
         coverage=run.summary["coverage"]["label"],
         stopped_early=run.summary["stopped_early"],
+        visual_tokens=fmean(tokens) if tokens else None,
+        seconds_per_item=seconds_of(arm) if len(compared) == len(arm.answers) else None,
     )
 
 
@@ -185,6 +195,11 @@ def _run_notes(first: Run, second: Run) -> Iterator[str]:
             yield f"In the {side} run, the retriever's interval is scored for {count} item(s) with an unparsed reply."
     if is_imported(first) or is_imported(second):
         yield "VLMaxxing's files record few settings, and not the model. Its replies are scored by vlmx's parser."
+
+
+def _clock_notes(first: Arm, second: Arm) -> Iterator[str]:
+    if seconds_of(first) and seconds_of(second) and device_of(first) != device_of(second):
+        yield f"The runs were timed on different devices: {device_of(first)}, against {device_of(second)}."
 
 
 def _nothing_shared(first: Arm, second: Arm, n_common: int, n_mismatched: int) -> UsageError:

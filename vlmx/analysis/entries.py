@@ -10,12 +10,14 @@ from vlmx.analysis.answers import Arm, is_imported, read_arms
 from vlmx.analysis.wording import coverage_text
 from vlmx.core.declared import Effect
 from vlmx.core.records import Row
-from vlmx.core.values import digest
+from vlmx.core.values import TARGET, digest
 from vlmx.runs.folder.files import Run
 from vlmx.runs.folder.identity import Identity, aligned
 
 Role = Literal["policy", "dense", "control", "identity"]
 RATE_KEYS = ("fps", "min_frames", "max_frames")
+REDUCER_CLASS = f"reducer.{TARGET}"
+_REDUCER_NAMES = {"vlmx.reuse.reducers.Evs": "EVS", "vlmx.reuse.reducers.RandomTokens": "random"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Entry:
     predicted: Arm
     dense: Arm | None
     plans: str
-    """A digest of the frames and the plan of every item."""
+    """A digest of the frames and the plan of every item, and of the reducer."""
     fresh_share_by_frame: tuple[float, ...]
     longest_stale_run: int | None
     frames_shown: float | None
@@ -50,7 +52,38 @@ class Entry:
         if self.control != "none":
             return "control"
         mode = self.run.record.cache_mode
-        return "dense" if mode == "dense" else "identity" if mode == "identity" else "policy"
+        return "dense" if mode == "dense" and not self.reducer else "identity" if mode == "identity" else "policy"
+
+    @property
+    def reducer(self) -> str | None:
+        target = self.run.record.settings.get(REDUCER_CLASS)
+        return None if target is None else _REDUCER_NAMES.get(target, target.rpartition(".")[2])
+
+    @property
+    def has_planner(self) -> bool:
+        return self.run.record.cache_mode in ("default", "sparse", "pruned")
+
+    @property
+    def drops_tokens(self) -> bool:
+        return self.run.record.cache_mode == "pruned" or self.reducer is not None
+
+    @property
+    def method(self) -> str:
+        """Such as `pruned`, `EVS`, `reuse` or `dense`."""
+        mode = self.run.record.cache_mode
+        if self.reducer:
+            return self.reducer + " after reuse" * self.has_planner
+        return "reuse" if mode == "default" else mode
+
+    @property
+    def budget_key(self) -> str:
+        return "reducer.keep_share" if self.reducer else "planner.fresh_share"
+
+    @property
+    def budget(self) -> float | None:
+        """The share that the method was told to keep. What it kept may differ."""
+        share = self.run.record.settings.get(self.budget_key) if self.reducer or self.has_planner else None
+        return share if isinstance(share, int | float) else None
 
     @property
     def score(self) -> Score | None:
@@ -136,12 +169,19 @@ def _read_entry(run: Run, identity: Identity) -> Entry:
         identity=identity,
         predicted=predicted,
         dense=dense,
-        plans=digest([run.record.cache_mode, *sorted(seen.plans)]),
+        plans=digest([run.record.cache_mode, *sorted(seen.plans), *_reduction(run)]),
         fresh_share_by_frame=tuple(total / seen.share_counts[frame] for frame, total in seen.share_sums.items()),
         longest_stale_run=seen.longest_stale_run,
         outcomes=dict(seen.outcomes),
         frames_shown=frames_shown,
     )
+
+
+def _reduction(run: Run) -> list[object]:
+    """Rows do not say which tokens a reducer kept, so only the same reducer and seed are known to keep the same."""
+    settings = run.record.settings
+    keys = sorted(key for key in settings if key.startswith("reducer."))
+    return [(key, settings.get(key)) for key in (*keys, "seed")] if keys else []
 
 
 @dataclass

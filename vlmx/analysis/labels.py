@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vlmx.analysis.entries import RATE_KEYS, Entry
-from vlmx.analysis.policy.front import grouped
+from vlmx.analysis.policy.front import TradeOff, grouped
 from vlmx.core.declared import Effect
 from vlmx.core.values import CODE, TARGET
 
@@ -29,8 +29,10 @@ _OFF = {
 }
 
 
-def run_labels(entries: Sequence[Entry]) -> dict[Entry, str]:
-    """For runs that share a model and protocol."""
+def run_labels(trade: TradeOff) -> dict[Entry, str]:
+    entries = trade.entries
+    if any(entry.drops_tokens for entry in entries):
+        return _method_labels(trade)
     # A retriever is dense too, so the word is kept for runs that are a baseline to something.
     has_baselines = len({(entry.role, entry.sampling) for entry in entries if entry.role != "control"}) > 1
     labels = {}
@@ -57,6 +59,32 @@ def protocol_labels(protocols: Sequence[Mapping[str, Any]]) -> list[str]:
     ]
 
 
+def _method_labels(trade: TradeOff) -> dict[Entry, str]:
+    """Where methods meet, each label gives the method and its budget, and then whatever else differs."""
+    labels = {}
+    policies = [entry for entry in trade.entries if entry.role == "policy"]
+    says_sampling = len({entry.sampling for entry in policies}) > 1
+    for alike in grouped(trade.entries, lambda entry: (entry.control, entry.method)):
+        settings = [_reuse_settings(entry) for entry in alike]
+        for entry, each in zip(alike, settings, strict=True):
+            each.pop("sampling", None)
+            if entry.budget is not None:
+                each.pop(entry.budget_key.removeprefix("planner."), None)
+        for entry, distinct in zip(alike, _distinctions(settings), strict=True):
+            frames = entry.sampling
+            if trade.has_fewer_frames(entry) and trade.fullest and entry.frame_count and trade.fullest.frame_count:
+                frames = f"{entry.frame_count} of {trade.fullest.frame_count}"
+            parts = [
+                entry.control if entry.role == "control" else "",
+                trade.method_of(entry),
+                "" if entry.budget is None else f"budget {100 * entry.budget:.6g}%",
+                frames if says_sampling or entry.role != "policy" else "",
+                _phrase({key.removeprefix("reducer."): value for key, value in distinct.items()}),
+            ]
+            labels[entry] = ", ".join(filter(None, parts))
+    return labels
+
+
 def _without_benchmark(name: str) -> str:
     """The section's title names it."""
     return " ".join(word for word in name.split(" ") if not word.startswith("benchmark=")) or name
@@ -64,11 +92,10 @@ def _without_benchmark(name: str) -> str:
 
 def _reuse_settings(entry: Entry) -> dict[str, Any]:
     settings = entry.identity.only(Effect.TUNED, Effect.PROBING)
-    has_plan = entry.run.record.cache_mode in ("default", "sparse", "pruned")
     planner = {key.removeprefix("planner."): settings.pop(key) for key in [*settings] if key.startswith("planner.")}
     sampling = {} if entry.role == "dense" else {"sampling": entry.sampling}  # a dense run's name says it
     others = {key: value for key, value in settings.items() if key not in ("frame_count", *RATE_KEYS)}
-    return (planner if has_plan else {}) | sampling | others
+    return (planner if entry.has_planner else {}) | sampling | others
 
 
 def _distinctions(settings: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:

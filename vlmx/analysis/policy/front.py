@@ -1,4 +1,4 @@
-"""Score against effective fresh frames, among runs of the same items, model and protocol."""
+"""Score against a cost, among runs of the same items, model and protocol."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -7,22 +7,24 @@ from typing import TypeVar
 
 from vlmx.analysis.answers import Arm
 from vlmx.analysis.entries import Entry, Score
+from vlmx.analysis.policy.costs import FRESH_FRAMES, Cost, usual_cost
 from vlmx.core.declared import Effect
 from vlmx.runs.folder.identity import differences
 
 T = TypeVar("T")
 ROUNDING = 1e-9
+DENSE, FEWER_FRAMES = "dense", "fewer frames"
 
 
 @dataclass(frozen=True, eq=False)
 class Point:
     entry: Entry
     arm: Arm
-    fresh_frames: float
+    cost: float
     score: Score
 
     def matches_or_beats(self, other: "Point") -> bool:
-        return self.fresh_frames <= other.fresh_frames + ROUNDING and self.score.value >= other.score.value - ROUNDING
+        return self.cost <= other.cost + ROUNDING and self.score.value >= other.score.value - ROUNDING
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,13 +34,14 @@ class Policy:
     """Later runs that gave every item the same plan."""
     is_on_front: bool
     dominated_by: Point | None
-    """A dense baseline that scores at least as much on no more frames."""
+    """A dense baseline that scores at least as much at no more cost."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TradeOff:
-    """Each part is in order of fresh frames."""
+    """Each part is in order of cost. Where the cost ranks dense runs, they are among the policies too."""
 
+    cost: Cost
     entries: tuple[Entry, ...]
     dense: tuple[Point, ...]
     policies: tuple[Policy, ...]
@@ -52,34 +55,51 @@ class TradeOff:
         plain = (entry for entry in self.entries if entry.control == "none")
         return next((e for e in plain if not differences(e.identity, control.identity, [Effect.PROBING])), None)
 
+    @property
+    def fullest(self) -> Entry | None:
+        """Of the runs that drop tokens, the one with the most frames. Budgets are shares of its frames."""
+        dropping = (entry for entry in self.entries if entry.role == "policy" and entry.drops_tokens)
+        return max(dropping, key=lambda entry: entry.frames_shown or 0, default=None)
+
+    def has_fewer_frames(self, entry: Entry) -> bool:
+        """Whether it is a dense run that rivals those that drop tokens."""
+        fullest = self.fullest
+        return entry.role == "dense" and fullest is not None and (entry.frames_shown or 0) < (fullest.frames_shown or 0)
+
+    def method_of(self, entry: Entry) -> str:
+        return FEWER_FRAMES if self.has_fewer_frames(entry) else entry.method
+
+    def dense_sampling_for(self, entry: Entry) -> str:
+        return (self.fullest if self.fullest and self.has_fewer_frames(entry) else entry).sampling
+
     def dense_arm_for(self, entry: Entry) -> Arm | None:
-        """A run's own dense arm, or for a policy without one, the baseline on the same frames."""
-        if entry.dense is not None or entry.role != "policy":
+        """A run's own dense arm; for a policy without one, the baseline on its frames; for fewer frames, on all."""
+        if entry.dense is not None or not (entry.role == "policy" or self.has_fewer_frames(entry)):
             return entry.dense
-        return next((point.arm for point in self.dense if point.entry.sampling == entry.sampling), None)
+        sampling, baselines = self.dense_sampling_for(entry), _dense_curve(self.entries, FRESH_FRAMES)
+        return next((point.arm for point in baselines if point.entry.sampling == sampling), None)
 
 
-def trade_off(entries: Sequence[Entry]) -> TradeOff:
-    dense = _dense_curve(entries)
-    points = [point for entry in entries if entry.role == "policy" and (point := point_of(entry))]
-    merged = sorted(grouped(points, lambda point: point.entry.plans), key=lambda same: same[0].fresh_frames)
+def trade_off(entries: Sequence[Entry], cost: Cost | None = None) -> TradeOff:
+    cost = cost or usual_cost(entries)
+    dense = _dense_curve(entries, cost)
+    points = [point for entry in entries if competes(entry, cost) and (point := _point(entry, cost))]
+    merged = sorted(grouped(points, lambda point: point.entry.plans), key=lambda same: same[0].cost)
     rivals = [same[0] for same in merged]
     policies = tuple(
         Policy(
             point=point,
             equivalents=tuple(other.entry for other in others),
             is_on_front=not any(r.matches_or_beats(point) and not point.matches_or_beats(r) for r in rivals),
-            dominated_by=next((baseline for baseline in dense if baseline.matches_or_beats(point)), None),
+            dominated_by=next((baseline for baseline in dense if _dominates(baseline, point)), None),
         )
         for point, *others in merged
     )
-    return TradeOff(entries=tuple(entries), dense=dense, policies=policies)
+    return TradeOff(cost=cost, entries=tuple(entries), dense=dense, policies=policies)
 
 
-def point_of(entry: Entry) -> Point | None:
-    if entry.score is None or entry.fresh_frames is None:
-        return None
-    return Point(entry, entry.predicted, entry.fresh_frames, entry.score)
+def competes(entry: Entry, cost: Cost) -> bool:
+    return entry.role == "policy" or (entry.role == "dense" and cost.ranks_dense)
 
 
 def grouped(values: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -90,14 +110,24 @@ def grouped(values: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def _dense_curve(entries: Sequence[Entry]) -> tuple[Point, ...]:
+def _point(entry: Entry, cost: Cost, *, of_dense_arm: bool = False) -> Point | None:
+    arm, score = (entry.dense, entry.dense_score) if of_dense_arm else (entry.predicted, entry.score)
+    if arm is None or score is None or (spent := cost.of(entry, arm)) is None:
+        return None
+    return Point(entry, arm, spent, score)
+
+
+def _dominates(baseline: Point, point: Point) -> bool:
+    if point.entry.role == "dense" and point.matches_or_beats(baseline):
+        return False  # itself, or its equal
+    return baseline.matches_or_beats(point)
+
+
+def _dense_curve(entries: Sequence[Entry], cost: Cost) -> tuple[Point, ...]:
     """One point a frame count or rate: a dense run, or failing that another run's dense arm. Fewest errors first."""
-    points = [point for entry in entries if entry.role == "dense" and (point := point_of(entry))]
-    points += [
-        Point(entry, entry.dense, entry.frames_shown, entry.dense_score)
-        for entry in entries
-        if entry.role in ("policy", "identity") and entry.dense and entry.dense_score and entry.frames_shown
-    ]
+    points = [point for entry in entries if entry.role == "dense" and (point := _point(entry, cost))]
+    paired = (entry for entry in entries if entry.role in ("policy", "identity"))
+    points += [point for entry in paired if (point := _point(entry, cost, of_dense_arm=True))]
     by_sampling = grouped(points, lambda point: point.entry.sampling)
     best = (min(same, key=lambda point: point.entry.run.summary["n_errors"]) for same in by_sampling)
-    return tuple(sorted(best, key=lambda point: point.fresh_frames))
+    return tuple(sorted(best, key=lambda point: point.cost))

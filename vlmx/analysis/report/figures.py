@@ -1,4 +1,4 @@
-"""The report's figures: score against fresh frames, score against measured time, and scores side by side."""
+"""The report's figures: score against fresh frames or visual tokens, against measured time, and scores side by side."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,8 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from vlmx.analysis.clocks import device_of, seconds_of
 from vlmx.analysis.entries import Entry, Score
-from vlmx.analysis.policy.front import Point, Policy, T, TradeOff, grouped
+from vlmx.analysis.policy.costs import FRESH_FRAMES, SECONDS, VISUAL_TOKENS
+from vlmx.analysis.policy.front import Point, Policy, T, TradeOff, competes, grouped, trade_off
+from vlmx.analysis.report.methods import draw_methods
 from vlmx.analysis.report.plotting import (
     BLUE,
     GREY,
@@ -52,11 +55,15 @@ def _trade_off_figure(section: Section) -> Figure:
     figure = Figure(figsize=(WIDTH_IN, 0.8 + 2.6 * len(shown)), layout="constrained")
     ratios = [10, 0.4 + 0.6 * columns] if columns else [1]
     grid = figure.subplots(len(shown), len(ratios), squeeze=False, sharey=True, width_ratios=ratios)
-    points = [point for trade in shown for point in (*trade.dense, *(policy.point for policy in trade.policies))]
+    points = [point for trade in shown for point in _points(trade)]
     scores = [point.score for point in points] + [s for row in controls for kind in row.values() for s in kind]
     for trade, kinds, row in zip(shown, controls, grid, strict=True):
-        _draw_trade_off(row[0], trade)
-        _frames_axis(row[0], points)
+        if trade.cost is FRESH_FRAMES:
+            _draw_trade_off(row[0], trade)
+            _frames_axis(row[0], [point for each in shown if each.cost is FRESH_FRAMES for point in _points(each)])
+        else:
+            draw_methods(row[0], trade, section)
+        row[0].set_xlabel(trade.cost.axis.capitalize())
         row[0].set(title=name_text(section.lines[trade.entries[0]].protocol), ylabel=f"{section.metric_name} (%)")
         for axes in row:
             frame_scores(axes, section, scores)
@@ -64,24 +71,40 @@ def _trade_off_figure(section: Section) -> Figure:
             _draw_controls(row[1], kinds)
     labelled = [[(section.lines[p.point.entry], p.point) for p in _spread(trade.front)] for trade in shown]
     notes = []
-    if any(len(trade.policies) - len(trade.front) > _MAX_BARS or len(trade.front) > _MAX_LABELS for trade in shown):
+    by_frames = [trade for trade in shown if trade.cost is FRESH_FRAMES]
+    if any(len(trade.policies) - len(trade.front) > _MAX_BARS or len(trade.front) > _MAX_LABELS for trade in by_frames):
         notes.append("Intervals left out here are in the table.")
+    if by_tokens := [trade for trade in shown if trade.cost is VISUAL_TOKENS]:
+        notes.append(
+            "Named runs are on the Pareto front. Methods are shifted a little sideways, to show each interval."
+        )
+        rivals = [entry for trade in by_tokens for entry in trade.entries if competes(entry, VISUAL_TOKENS)]
+        if uncounted := sum(VISUAL_TOKENS.of(entry, entry.predicted) is None for entry in rivals):
+            notes.append(f"{uncounted} run(s) record no visual tokens, and are not drawn.")
     if left_out := len(section.lines) - sum(len(trade.entries) for trade in shown):
         notes.append(f"{left_out} run(s) of other models or protocols are not drawn here.")
     finish(figure, section, notes, [line for row in labelled for line, _ in row])
     for row, named in zip(grid, labelled, strict=True):
-        label_points(row[0], [(line.tag, point.fresh_frames, 100 * point.score.value) for line, point in named])
+        label_points(row[0], [(line.tag, point.cost, 100 * point.score.value) for line, point in named])
     return figure
 
 
+def _points(trade: TradeOff) -> list[Point]:
+    return [*trade.dense, *(policy.point for policy in trade.policies)]
+
+
 def timed_entries(section: Section) -> list[list[Entry]]:
-    """Runs whose two arms were timed side by side, grouped by model, protocol and device."""
+    """Timed runs, grouped by model, protocol and device."""
     return [
         same_device
         for trade in section.trade_offs
         for same_device in grouped(
-            (e for e in trade.entries if e.role == "policy" and e.score and e.run.metrics.get("seconds_per_item")),
-            _device,
+            (
+                entry
+                for entry in trade.entries
+                if competes(entry, SECONDS) and entry.score and seconds_of(entry.predicted)
+            ),
+            lambda entry: device_of(entry.predicted),
         )
     ]
 
@@ -92,41 +115,53 @@ def _time_figure(section: Section) -> Figure:
     figure = Figure(figsize=(WIDTH_IN, 0.6 + 2.3 * len(shown)), layout="constrained")
     column = figure.subplots(len(shown), squeeze=False, sharey=True)[:, 0]
     scores = [score for entries in shown for entry in entries for score in (entry.score, entry.dense_score) if score]
+    labelled, notes = [], []
     for axes, entries in zip(column, shown, strict=True):
-        sparse, dense = _times(entries, ""), _times(entries, "dense_")
-        for (sparse_s, sparse_score), (dense_s, dense_score) in zip(sparse, dense, strict=True):
-            heights = [100 * sparse_score.value, 100 * dense_score.value]
-            axes.plot([sparse_s, dense_s], heights, color=PALE_BLUE, linewidth=0.5, zorder=1)
-        bars = len(entries) <= _MAX_BARS
-        mark(axes, *zip(*dense, strict=True), bars=bars, color=INK, marker="s", label="Dense arm, timed beside it")
-        mark(axes, *zip(*sparse, strict=True), bars=bars, color=BLUE, label="Sparse vision tower")
+        if all(entry.method == "sparse" and entry.dense and seconds_of(entry.dense) for entry in entries):
+            _draw_pairs(axes, entries)
+            labelled.append(_spread(sorted(entries, key=lambda entry: entry.run.metrics["seconds_per_item"])))
+            notes.append("A line joins the two arms of a run.")
+        else:
+            trade = trade_off(entries, SECONDS)
+            draw_methods(axes, trade, section)
+            labelled.append([policy.point.entry for policy in _spread(trade.front)])
+            notes.append("Named runs are on the Pareto front by seconds. Only timed runs are drawn.")
         frame_scores(axes, section, scores)
-        title = ", ".join(filter(None, [section.lines[entries[0]].protocol, _device(entries[0])]))
+        title = ", ".join(filter(None, [section.lines[entries[0]].protocol, device_of(entries[0].predicted)]))
         axes.set(title=name_text(title, 110), xlabel="Measured seconds per item, end to end")
-        axes.set(ylabel=f"{section.metric_name} (%)", xlim=(0, 1.06 * max(s for s, _ in (*sparse, *dense))))
-    labelled = [_spread(sorted(entries, key=lambda e: e.run.metrics["seconds_per_item"])) for entries in shown]
-    notes = ["A line joins the two arms of a run."]
+        axes.set(ylabel=f"{section.metric_name} (%)")
     if len(groups) > len(shown) or any(len(entries) > _MAX_BARS for entries in shown):
         notes.append("The table gives the runs, intervals and names left out here.")
-    finish(figure, section, notes, [section.lines[entry] for row in labelled for entry in row])
+    finish(figure, section, list(dict.fromkeys(notes)), [section.lines[entry] for row in labelled for entry in row])
     for axes, entries in zip(column, labelled, strict=True):
         places = zip(entries, _times(entries, ""), strict=True)
         label_points(axes, [(section.lines[entry].tag, s, 100 * score.value) for entry, (s, score) in places])
     return figure
 
 
+def _draw_pairs(axes: Axes, entries: Sequence[Entry]) -> None:
+    sparse, dense = _times(entries, ""), _times(entries, "dense_")
+    for (sparse_s, sparse_score), (dense_s, dense_score) in zip(sparse, dense, strict=True):
+        heights = [100 * sparse_score.value, 100 * dense_score.value]
+        axes.plot([sparse_s, dense_s], heights, color=PALE_BLUE, linewidth=0.5, zorder=1)
+    bars = len(entries) <= _MAX_BARS
+    mark(axes, *zip(*dense, strict=True), bars=bars, color=INK, marker="s", label="Dense arm, timed beside it")
+    mark(axes, *zip(*sparse, strict=True), bars=bars, color=BLUE, label="Sparse vision tower")
+    axes.set_xlim(0, 1.06 * max(seconds for seconds, _ in (*sparse, *dense)))
+
+
 def _draw_trade_off(axes: Axes, trade: TradeOff) -> None:
     def draw(points: Sequence[Point], **style: Any) -> None:
-        mark(axes, [point.fresh_frames for point in points], [point.score for point in points], **style)
+        mark(axes, [point.cost for point in points], [point.score for point in points], **style)
 
     dense, is_curve = trade.dense, len(trade.dense) > 1
     if is_curve:
         lows, highs = [100 * p.score.low for p in dense], [100 * p.score.high for p in dense]
-        axes.fill_between([p.fresh_frames for p in dense], lows, highs, color=INK, alpha=0.08, linewidth=0)
+        axes.fill_between([p.cost for p in dense], lows, highs, color=INK, alpha=0.08, linewidth=0)
     draw(dense, bars=not is_curve, color=INK, marker="s", markersize=4, linestyle="-", linewidth=1, label="Dense")
     front = trade.front
     heights = [100 * policy.point.score.value for policy in front]
-    axes.step([policy.point.fresh_frames for policy in front], heights, where="post", color=BLUE, linewidth=1)
+    axes.step([policy.point.cost for policy in front], heights, where="post", color=BLUE, linewidth=1)
     others = [policy for policy in trade.policies if not policy.is_on_front]
 
     def part(policies: Sequence[Policy], is_dominated: bool) -> list[Point]:
@@ -143,8 +178,7 @@ def _draw_trade_off(axes: Axes, trade: TradeOff) -> None:
 
 
 def _frames_axis(axes: Axes, points: Sequence[Point]) -> None:
-    frames = [point.fresh_frames for point in points]
-    axes.set_xlabel("Effective fresh frames")
+    frames = [point.cost for point in points]
     if min(frames) > 0 and max(frames) / min(frames) >= _LOG_SCALE_FROM:
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}")
@@ -204,7 +238,3 @@ def _spread(values: Sequence[T]) -> list[T]:
 def _times(entries: Sequence[Entry], prefix: str) -> list[tuple[float, Score]]:
     scores = ((entry, entry.dense_score if prefix else entry.score) for entry in entries)
     return [(entry.run.metrics[f"{prefix}seconds_per_item"], score) for entry, score in scores if score]
-
-
-def _device(entry: Entry) -> str:
-    return str(entry.run.record.environment.get("device_name", "unnamed device"))

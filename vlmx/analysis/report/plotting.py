@@ -74,7 +74,8 @@ def mark(axes: Axes, xs: Sequence[float], scores: Sequence[Score], *, bars: bool
         return
     if bars:
         lows, highs = [100 * score.low for score in scores], [100 * score.high for score in scores]
-        axes.vlines(xs, lows, highs, color=style["color"], linewidth=0.7, alpha=0.55, zorder=2)
+        placing = style.get("transform", axes.transData)
+        axes.vlines(xs, lows, highs, color=style["color"], linewidth=0.7, alpha=0.55, zorder=2, transform=placing)
     look: dict[str, Any] = {"linestyle": "none", "marker": "o", "markersize": 4.5, "markeredgewidth": 0.9, "zorder": 3}
     axes.plot(xs, [100 * score.value for score in scores], clip_on=False, **look | style)
 
@@ -120,7 +121,7 @@ def label_points(axes: Axes, labels: Sequence[tuple[str, float, float]]) -> None
     """Put each label where it covers no point and no earlier label. Call it once the layout is settled."""
     dot = axes.figure.dpi / 72
     places = [
-        axes.transData.transform(xy)
+        line.get_transform().transform(xy)
         for line in axes.lines
         if line.get_marker() != "None"
         for xy in np.asarray(line.get_xydata())

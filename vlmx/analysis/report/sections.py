@@ -6,9 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from vlmx.analysis.clocks import device_of, seconds_of
 from vlmx.analysis.comparison import Comparison, compare_arms
 from vlmx.analysis.entries import Entry
 from vlmx.analysis.labels import protocol_labels, run_labels
+from vlmx.analysis.policy.costs import FRESH_FRAMES, SECONDS, VISUAL_TOKENS, Cost
 from vlmx.analysis.policy.front import TradeOff, grouped, trade_off
 from vlmx.analysis.wording import METRIC_NAMES
 from vlmx.core.protocols import BenchmarkInfo
@@ -26,6 +28,7 @@ class Line:
     tag: str
     """Unique in the report, such as P3. Figures and tables refer to runs by it."""
     label: str
+    method: str
     protocol: str
     """What sets its model and protocol apart in the section; empty if all share one."""
     standing: str
@@ -73,6 +76,38 @@ class Section:
     @property
     def metric_name(self) -> str:
         return METRIC_NAMES[self.benchmark.headline] + ", mean of groups" * (self.benchmark.average == "macro")
+
+    @property
+    def drops_tokens(self) -> bool:
+        return any(entry.drops_tokens for entry in self.lines)
+
+    @property
+    def costs(self) -> list[Cost]:
+        """The main table's columns. The seconds of a sweep of `sparse` stand in a table of their own."""
+        ranked_by = [trade.cost for trade in self.trade_offs]
+        timed = {entry.method for entry in self.lines if seconds_of(entry.predicted)}
+        applies = {
+            FRESH_FRAMES: FRESH_FRAMES in ranked_by,
+            VISUAL_TOKENS: self.drops_tokens,
+            SECONDS: bool(timed if self.drops_tokens else timed - {"sparse"}),
+        }
+        return [cost for cost in applies if applies[cost]]
+
+    @property
+    def cost_notes(self) -> list[str]:
+        """What the main table's costs need said."""
+        notes = []
+        if any(trade.cost is VISUAL_TOKENS for trade in self.trade_offs):
+            notes.append("Where runs drop tokens, the front is by visual tokens, and fewer frames are set against all.")
+        if SECONDS in self.costs:
+            timed = [line for entry, line in self.lines.items() if seconds_of(entry.predicted)]
+            devices = grouped(timed, lambda line: device_of(line.entry.predicted))
+            names = [
+                device_of(same[0].entry.predicted) + f" ({', '.join(line.tag for line in same)})" * (len(devices) > 1)
+                for same in devices
+            ]
+            notes.append(f"Seconds are for an item, end to end, measured on {'; '.join(names)}.")
+        return notes
 
     @property
     def chance(self) -> float | None:
@@ -123,9 +158,10 @@ def _families(entries: Sequence[Entry]) -> list[list[Entry]]:
 
 
 def _lines(trade: TradeOff, protocol: str, tags_used: Counter[str]) -> Iterator[Line]:
-    labels, tags = run_labels(trade.entries), {}
+    labels, tags = run_labels(trade), {}
     for role, letter in _LETTERS.items():
-        members = sorted((e for e in trade.entries if e.role == role), key=lambda entry: entry.fresh_frames or 0)
+        members = [entry for entry in trade.entries if entry.role == role]
+        members.sort(key=lambda entry: trade.cost.of(entry, entry.predicted) or 0)
         for entry in members:
             tags_used[letter] += 1
             tags[entry] = f"{letter}{tags_used[letter]}"
@@ -139,6 +175,8 @@ def _lines(trade: TradeOff, protocol: str, tags_used: Counter[str]) -> Iterator[
         dense = trade.dense_arm_for(entry) if entry.score else None
         against_dense = compare_arms(dense, entry.predicted) if dense else None
         versus, versus_name = against_dense, "dense"
+        if trade.has_fewer_frames(entry):
+            versus_name = f"dense, {trade.dense_sampling_for(entry)}"
         if entry.role == "control":
             plain = trade.uncontrolled(entry) if entry.score else None
             versus, versus_name = (compare_arms(plain.predicted, entry.predicted), tags[plain]) if plain else (None, "")
@@ -146,6 +184,7 @@ def _lines(trade: TradeOff, protocol: str, tags_used: Counter[str]) -> Iterator[
             entry=entry,
             tag=tag,
             label=labels[entry],
+            method=trade.method_of(entry),
             protocol=protocol,
             standing=standings.get(entry, ""),
             against_dense=against_dense,

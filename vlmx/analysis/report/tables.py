@@ -11,6 +11,7 @@ import numpy as np
 
 from vlmx.analysis.answers import headline_strata, mean_of
 from vlmx.analysis.entries import Entry
+from vlmx.analysis.policy.costs import Cost
 from vlmx.analysis.policy.front import grouped
 from vlmx.analysis.report.escaping import csv_cell, latex_text, shortened
 from vlmx.analysis.report.sections import Line, Section
@@ -20,6 +21,7 @@ _CSV_METRICS = (
     *("reuse_ratio_mean", "agreement", "n_parse_failures", "n_fallbacks"),
     *("seconds_per_item", "dense_seconds_per_item", "tower_speedup", "end_to_end_speedup", "speedup_ceiling"),
 )
+_TOKEN_METRICS = ("visual_tokens", "dense_visual_tokens", "prefill_speedup")
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,11 @@ class Breakdown:
 
 
 def csv_text(sections: Sequence[Section]) -> str:
+    drops_tokens = any(section.drops_tokens for section in sections)
     records = [
-        _record(number, section, line) for number, section in enumerate(sections, 1) for line in section.lines.values()
+        {**_record(number, section, line), **(_token_record(line) if drops_tokens else {})}
+        for number, section in enumerate(sections, 1)
+        for line in section.lines.values()
     ]
     buffer = io.StringIO()
     csv.writer(buffer).writerows([list(records[0]), *(map(csv_cell, record.values()) for record in records)])
@@ -107,33 +112,40 @@ def _record(number: int, section: Section, line: Line) -> Mapping[str, object]:
     }
 
 
+def _token_record(line: Line) -> Mapping[str, object]:
+    metrics = {name: line.entry.run.metrics.get(name) for name in _TOKEN_METRICS}
+    return {"method": line.method, "budget": line.entry.budget, **metrics}
+
+
 def _latex(section: Section) -> str:
     chance = "" if section.chance is None else f"Chance is {100 * section.chance:.1f}%."
     method = "Intervals are 95%. Differences are from dense, or for a control, from the same run without it."
-    caption = " ".join(filter(None, [f"{section.title}.", method, chance, *section.cautions]))
+    caption = " ".join(filter(None, [f"{section.title}.", method, chance, *section.cost_notes, *section.cautions]))
     lines = list(section.lines.values())
-    header = rf"& Run & Fresh frames & {section.metric_name} (\%) & Difference & Errors \\"
+    costs = section.costs
+    spent = " & ".join(cost.name.capitalize() for cost in costs)
+    header = rf"& Run & {spent} & {section.metric_name} (\%) & Difference & Errors \\"
     tables = []
     # A float cannot break across pages.
     for start in range(0, len(lines), 40):
-        body = [_latex_row(line) for line in lines[start : start + 40]]
+        body = [_latex_row(line, costs) for line in lines[start : start + 40]]
         tables += [
             r"\begin{table}\centering\footnotesize\setlength{\tabcolsep}{3pt}",
             rf"\caption{{{latex_text(caption)} Bold: on the Pareto front. $\dagger$: dominated by a dense baseline.}}",
-            r"\begin{tabular}{lp{0.25\linewidth}rrrr}",
+            r"\begin{tabular}{lp{0.25\linewidth}rrr" + "r" * len(costs) + "}",
             *(r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", r"\end{table}"),
         ]
     return "\n".join(tables) + "\n"
 
 
-def _latex_row(line: Line) -> str:
+def _latex_row(line: Line, costs: Sequence[Cost]) -> str:
     entry, versus = line.entry, line.versus
-    score, frames = entry.score, entry.fresh_frames
+    score = entry.score
     tag = rf"\textbf{{{line.tag}}}" if "front" in line.standing else line.tag
     cells = [
         tag + r"$^\dagger$" * ("dominated" in line.standing),
         r"\raggedright " + latex_text(line.title) + " (stopped early)" * entry.run.summary["stopped_early"],
-        "--" if frames is None else f"{frames:.2f}",
+        *(cost.text(entry) or "--" for cost in costs),
         f"{100 * score.value:.1f} [{100 * score.low:.1f}, {100 * score.high:.1f}]" if score else "--",
         "${:+.1f}$ [${:+.1f}$, ${:+.1f}$]".format(*(100 * v for v in (versus.difference, *versus.interval)))
         if versus

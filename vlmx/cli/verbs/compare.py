@@ -42,8 +42,12 @@ def _require_writable(output: Path, runs: Sequence[Path]) -> None:
 
 def _print_one(comparison: Comparison) -> None:
     sides = {"first": comparison.first, "second": comparison.second}
-    rows = [[label, _name(side), f"{side.score:.3f}", _coverage(side)] for label, side in sides.items()]
-    print(format_table(["", "run", _metric(comparison), "coverage"], rows), end="\n\n")
+    costs = _costs(list(sides.values()))
+    rows = [
+        [label, _name(side), f"{side.score:.3f}", *(cells[place] for cells in costs.values()), _coverage(side)]
+        for place, (label, side) in enumerate(sides.items())
+    ]
+    print(format_table(["", "run", _metric(comparison), *costs, "coverage"], rows), end="\n\n")
     print(f"Second minus first (95%): {difference_text(comparison)}")
     print(f"On {comparison.n_items} items, from {comparison.n_units} videos or pairs.")
     print(f"Verdict: {'the second is ' * (comparison.verdict != 'cannot tell')}{verdict_text(comparison)}.")
@@ -64,16 +68,18 @@ def _print_one(comparison: Comparison) -> None:
 def _print_many(comparisons: Sequence[Comparison]) -> None:
     first = comparisons[0].first
     print(f"Against {plain(_name(first))} ({_coverage(first)}), in {_metric(comparisons[0])}:\n")
-    header = ["", "run", "items", "first", "this", "difference (95%)", "verdict", "changed", "right", "coverage"]
+    header = ["", "run", "items", "first", "this", "difference (95%)", "verdict", "changed", "right"]
+    costs = _costs([side for each in comparisons for side in (each.first, each.second)])
     rows = [
         [
             *(number, each.second.name, each.n_items, f"{each.first.score:.3f}", f"{each.second.score:.3f}"),
             *(difference_text(each), verdict_text(each), _changed(each), f"+{len(each.gained)} -{len(each.lost)}"),
+            *(" -> ".join(cells[2 * number - 2 : 2 * number]) for cells in costs.values()),
             _coverage(each.second),
         ]
         for number, each in enumerate(comparisons, start=1)
     ]
-    print(format_table(header, rows), end="\n\n")
+    print(format_table([*header, *costs, "coverage"], rows), end="\n\n")
     for number, each in enumerate(comparisons, start=1):
         settings = [f"{key}: {_value(old)} -> {_value(new)}" for key, (old, new) in each.differing_settings.items()]
         settings += [f"other {name}" for name in each.differing_inputs]
@@ -81,6 +87,17 @@ def _print_many(comparisons: Sequence[Comparison]) -> None:
         for note in each.notes:
             print(f"   Note: {plain(note)}")
     print(f"\n{UNCORRECTED}\nFor the flipped items, add output=FILE.json or compare two runs.")
+
+
+def _costs(sides: Sequence[Side]) -> dict[str, list[str]]:
+    """Columns by heading, for runs that count their tokens. Each has a cell a side."""
+    if all(side.visual_tokens is None for side in sides):
+        return {}
+    columns = {
+        "visual tokens": ["-" if side.visual_tokens is None else f"{side.visual_tokens:.0f}" for side in sides],
+        "seconds": ["-" if side.seconds_per_item is None else f"{side.seconds_per_item:.3f}" for side in sides],
+    }
+    return {heading: cells for heading, cells in columns.items() if set(cells) != {"-"}}
 
 
 def _changed(comparison: Comparison) -> str:

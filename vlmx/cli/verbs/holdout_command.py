@@ -23,10 +23,13 @@ _LEFT_BEHIND = {Effect.OPERATIONAL, Effect.SELECTING, Effect.PROBING}
 
 
 def holdout_overrides(run: Run) -> list[str]:
-    """All but the planner. Settings that are at their defaults are left out."""
-    config = run.config
+    """All but the planner and the reducer, which `select` writes. Settings that are at their defaults are left out."""
+    config = {key: value for key, value in run.config.items() if key != "reducer"}
     declared = {**{key: as_json(each) for key, each in key_declarations().items()}, **run.record.declared}
     declared["cache_mode"] = {"default": "default"}  # what null comes to, for a backend that plans
+    # A winner by seconds must be timed again, and frames that fit only when tokens are dropped allow no dense arm.
+    drops_tokens = run.record.cache_mode == "pruned" or run.config.get("reducer")
+    probes = {"timed", "dense_reference"} if drops_tokens else {"timed"}
     overrides = [
         *_group_overrides("benchmark", config),
         f"manifest={_typed(_holdout_beside(config.get('manifest')))}",
@@ -34,7 +37,7 @@ def holdout_overrides(run: Run) -> list[str]:
     ]
     for key, value in config.items():
         effects = {Effect(name) for name in declared.get(key, {}).get("effects", ())}
-        is_carried = Effect.CARRIED in effects or not effects & _LEFT_BEHIND
+        is_carried = key in probes or Effect.CARRIED in effects or not effects & _LEFT_BEHIND
         if is_carried and value != declared.get(key, {}).get("default", value):
             is_group = isinstance(value, Mapping) and TARGET in value
             overrides += _group_overrides(key, config) if is_group else [f"{key}={_typed(value)}"]

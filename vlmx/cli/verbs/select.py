@@ -1,12 +1,14 @@
-"""`select`: choose a planner policy from a dev sweep, and write it as a config for the holdout."""
+"""`select`: choose a policy from a dev sweep, and write it as a config for the holdout."""
 
 import re
 from pathlib import Path
 
 from vlmx.analysis.entries import read_entries
+from vlmx.analysis.labels import run_labels
 from vlmx.analysis.policy.choosing import Choice, Rule, choose_policy
+from vlmx.analysis.policy.costs import Cost
 from vlmx.analysis.policy.front import Point, Policy
-from vlmx.analysis.policy.policy_file import write_policy
+from vlmx.analysis.policy.policy_file import config_group, write_policy
 from vlmx.cli.arguments import KEYWORDS
 from vlmx.cli.terminal import command, format_table, plain
 from vlmx.cli.verbs.holdout_command import UNKNOWN_HOLDOUT, holdout_overrides, shipped_options
@@ -18,34 +20,40 @@ def main(
     *,
     runs: tuple[Path, ...],
     tolerance: float,
+    cost: str | None,
     max_fresh_frames: float | None,
+    max_visual_tokens: float | None,
+    max_seconds: float | None,
     name: str,
     output_dir: Path | None,
     overwrite: bool,
 ) -> None:
-    rule = Rule(tolerance, max_fresh_frames)
+    rule = Rule(tolerance, max_fresh_frames, max_visual_tokens, max_seconds, cost)
     if not re.fullmatch(r"[A-Za-z][\w-]*", name, re.ASCII) or name.lower() in KEYWORDS:
         raise UsageError(f"name={name} cannot name a config. Start with a letter, then use letters, digits, _ and -.")
-    if name.lower() in shipped_options("planner"):
-        raise UsageError(f"planner={name} ships with vlmx, and would be loaded instead of yours. Give another name.")
     choice = choose_policy(read_entries(find_runs(runs)), rule)
+    group = config_group(choice.winner.point.entry)
+    if name.lower() in shipped_options(group):
+        raise UsageError(f"{group}={name} ships with vlmx, and would be loaded instead of yours. Give another name.")
     folder = output_dir or (runs[0] if runs[0].is_dir() else runs[0].parent) / "conf"
-    path = folder / "planner" / f"{name}.yaml"
+    path = folder / group / f"{name}.yaml"
     write_policy(choice, path, overwrite=overwrite)
     _print_choice(choice)
     overrides = holdout_overrides(choice.winner.point.entry.run)
     print(f"\nWrote {plain(path)}\nRun it once on the holdout:")
-    print(f"  {plain(command('--config-dir', folder, f'planner={name}', *overrides))}")
+    print(f"  {plain(command('--config-dir', folder, f'{group}={name}', *overrides))}")
     if f"manifest={UNKNOWN_HOLDOUT}" in overrides:
         print(f"Put your holdout manifest in place of {UNKNOWN_HOLDOUT}. `vlmx manifest` makes one.")
 
 
 def _print_choice(choice: Choice) -> None:
-    entry = choice.winner.point.entry
-    rows = [_row(p.point.entry.run.record.name, p.point, _standing(p, choice)) for p in choice.trade_off.policies]
-    rows += [_row(f"dense, {p.entry.sampling}", p, "baseline") for p in choice.trade_off.dense]
+    entry, trade, cost = choice.winner.point.entry, choice.trade_off, choice.trade_off.cost
+    names = run_labels(trade) if trade.fullest else {each: each.run.record.name for each in trade.entries}
+    rows = [_row(names[p.point.entry], p.point, cost, _standing(p, choice)) for p in trade.policies]
+    baselines = [p for p in trade.dense if not (cost.ranks_dense and p.entry.role == "dense")]
+    rows += [_row(f"dense, {p.entry.sampling}", p, cost, "baseline") for p in baselines]
     print(f"Rule: {choice.rule}\nItems: {plain(entry.run.record.benchmark.name)}, {entry.coverage}\n")
-    print(format_table(["run", "fresh frames", f"{entry.run.record.benchmark.headline} (95%)", ""], rows), end="\n\n")
+    print(format_table(["run", cost.name, f"{entry.run.record.benchmark.headline} (95%)", ""], rows), end="\n\n")
     for policy in choice.trade_off.policies:
         if twins := "; ".join(twin.run.record.name for twin in policy.equivalents):
             print(plain(f"Same plans as {policy.point.entry.run.record.name}: {twins}"))
@@ -56,9 +64,9 @@ def _print_choice(choice: Choice) -> None:
         print(f"  {plain(note)}")
 
 
-def _row(name: str, point: Point, standing: str) -> list[str]:
+def _row(name: str, point: Point, cost: Cost, standing: str) -> list[str]:
     score = point.score
-    return [name, f"{point.fresh_frames:.2f}", f"{score.value:.3f} ({score.low:.2f}-{score.high:.2f})", standing]
+    return [name, format(point.cost, cost.digits), f"{score.value:.3f} ({score.low:.2f}-{score.high:.2f})", standing]
 
 
 def _standing(policy: Policy, choice: Choice) -> str:

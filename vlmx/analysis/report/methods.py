@@ -1,0 +1,61 @@
+"""A panel of score against a cost, with one series a method."""
+
+from collections.abc import Sequence
+from itertools import cycle
+
+from matplotlib.axes import Axes
+from matplotlib.transforms import ScaledTranslation
+
+from vlmx.analysis.policy.costs import VISUAL_TOKENS
+from vlmx.analysis.policy.front import DENSE, FEWER_FRAMES, Point, TradeOff, grouped
+from vlmx.analysis.report.plotting import BLUE, GREY, INK, ORANGE, mark, name_text
+from vlmx.analysis.report.sections import Section
+
+_LOOKS = {
+    "pruned": (BLUE, "o"),
+    "EVS": (ORANGE, "^"),
+    "random": ("#009E73", "v"),
+    FEWER_FRAMES: (GREY, "D"),
+    DENSE: (INK, "s"),
+}
+_OTHER_COLOURS, _OTHER_MARKERS = ("#CC79A7", "#E69F00", "#56B4E9"), ("P", "X", "p", "<", ">")
+_SHIFT_PT = 2.5
+
+
+def method_series(trade: TradeOff) -> dict[str, list[Point]]:
+    """Each in order of cost."""
+    policies = [policy.point for policy in trade.policies if policy.point.entry.role == "policy"]
+    return {trade.method_of(same[0].entry): same for same in grouped(policies, lambda point: point.entry.method)} | {
+        name: points
+        for name, is_fewer in ((FEWER_FRAMES, True), (DENSE, False))
+        if (points := [point for point in trade.dense if trade.has_fewer_frames(point.entry) == is_fewer])
+    }
+
+
+def draw_methods(axes: Axes, trade: TradeOff, section: Section) -> None:
+    """A method looks the same in all of a section's panels."""
+    others = dict.fromkeys(entry.method for entry in section.lines if entry.method not in _LOOKS)
+    looks = _LOOKS | dict(zip(others, zip(cycle(_OTHER_COLOURS), cycle(_OTHER_MARKERS)), strict=False))
+    series = method_series(trade)
+    shifted = [name for name in series if name != DENSE] if trade.cost is VISUAL_TOKENS else []
+    for name, points in series.items():
+        # Methods meet at equal tokens, where their intervals would hide each other.
+        shift_pt = _SHIFT_PT * (shifted.index(name) - (len(shifted) - 1) / 2) if name in shifted else 0
+        mark(
+            axes,
+            [point.cost for point in points],
+            [point.score for point in points],
+            color=looks[name][0],
+            marker=looks[name][1],
+            linestyle="-" if name in (DENSE, FEWER_FRAMES) or _is_curve(points) else "none",
+            linewidth=1,
+            label=name_text(name[0].upper() + name[1:], 30),
+            transform=axes.transData + ScaledTranslation(shift_pt / 72, 0, axes.figure.dpi_scale_trans),
+        )
+    axes.set_xlim(0, 1.06 * max(point.cost for points in series.values() for point in points))
+
+
+def _is_curve(points: Sequence[Point]) -> bool:
+    """A line says that only the budget changes along it."""
+    budgets = {point.entry.budget for point in points}
+    return None not in budgets and len(budgets) == len(points) and len({p.entry.sampling for p in points}) == 1
