@@ -65,7 +65,7 @@ def test_the_tables_give_method_budget_tokens_and_seconds(budgets, call, tmp_pat
     table = csv.DictReader(io.StringIO((tmp_path / "out/table.csv").read_text()))
     rows = {row["path"].rpartition("/")[2]: row for row in table}
     assert [rows[name]["label"] for name in ("pruned2", "evs4", "frames2", "untimed")] == [
-        *("pruned, budget 25%", "EVS, budget 50%", "fewer frames, 2 of 8", "EveryNth")
+        *("pruned, budget 25%", "EVS, budget 50%", "fewer frames, 2 of 8", "EveryNth, stride=3")
     ]
     assert not any("same plans" in row["standing"] for row in rows.values())
     assert {float(rows[f"{name}2"]["visual_tokens"]) for name in ("pruned", "evs", "random", "frames")} == {128}

@@ -70,7 +70,10 @@ def _method_labels(trade: TradeOff) -> dict[Entry, str]:
             each.pop("sampling", None)
             if entry.budget is not None:
                 each.pop(entry.budget_key.removeprefix("planner."), None)
-        for entry, distinct in zip(alike, _distinctions(settings), strict=True):
+        for entry, each, distinct in zip(alike, settings, _distinctions(settings), strict=True):
+            if entry.budget is None:  # a user's reducer says its budget in arguments of its own
+                arguments = (key for key in each if key.startswith("reducer.") and not key.endswith((TARGET, CODE)))
+                distinct |= {key: _text(each[key]) for key in arguments}
             frames = entry.sampling
             if trade.has_fewer_frames(entry) and trade.fullest and entry.frame_count and trade.fullest.frame_count:
                 frames = f"{entry.frame_count} of {trade.fullest.frame_count}"

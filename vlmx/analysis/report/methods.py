@@ -22,21 +22,19 @@ _OTHER_COLOURS, _OTHER_MARKERS = ("#CC79A7", "#E69F00", "#56B4E9"), ("P", "X", "
 _SHIFT_PT = 2.5
 
 
-def method_series(trade: TradeOff) -> dict[str, list[Point]]:
-    """Each in order of cost."""
+def _series(trade: TradeOff) -> dict[str, list[Point]]:
+    """The shipped methods first, and each in order of cost."""
     policies = [policy.point for policy in trade.policies if policy.point.entry.role == "policy"]
-    return {trade.method_of(same[0].entry): same for same in grouped(policies, lambda point: point.entry.method)} | {
-        name: points
-        for name, is_fewer in ((FEWER_FRAMES, True), (DENSE, False))
-        if (points := [point for point in trade.dense if trade.has_fewer_frames(point.entry) == is_fewer])
-    }
+    series = grouped([*policies, *trade.dense], lambda point: _method(trade, point))
+    named = {_method(trade, same[0]): same for same in series}
+    return {name: named[name] for name in (*_LOOKS, *named) if name in named}
 
 
 def draw_methods(axes: Axes, trade: TradeOff, section: Section) -> None:
     """A method looks the same in all of a section's panels."""
     others = dict.fromkeys(entry.method for entry in section.lines if entry.method not in _LOOKS)
     looks = _LOOKS | dict(zip(others, zip(cycle(_OTHER_COLOURS), cycle(_OTHER_MARKERS)), strict=False))
-    series = method_series(trade)
+    series = _series(trade)
     shifted = [name for name in series if name != DENSE] if trade.cost is VISUAL_TOKENS else []
     for name, points in series.items():
         # Methods meet at equal tokens, where their intervals would hide each other.
@@ -53,6 +51,10 @@ def draw_methods(axes: Axes, trade: TradeOff, section: Section) -> None:
             transform=axes.transData + ScaledTranslation(shift_pt / 72, 0, axes.figure.dpi_scale_trans),
         )
     axes.set_xlim(0, 1.06 * max(point.cost for points in series.values() for point in points))
+
+
+def _method(trade: TradeOff, point: Point) -> str:
+    return DENSE if point.arm.name == "dense" else trade.method_of(point.entry)
 
 
 def _is_curve(points: Sequence[Point]) -> bool:
