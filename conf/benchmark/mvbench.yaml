@@ -4,3 +4,4 @@ protocol: official  # whose prompt and frame sampling: official, lmms_eval or vl
 video_dirs: []  # folders that already hold the videos; they are read in place and never written
 revision: main  # the hub's branch or commit that `fetch` takes
 profile: null  # which tasks: predecessor18, hosted19 or all. null is predecessor18 for `fetch`, and all for a run
+skip_bad_rows: false  # go on without faulty rows; they are listed, and the score is labelled a subset

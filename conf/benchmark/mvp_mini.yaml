@@ -3,3 +3,4 @@ data_dir: ${data_dir}
 protocol: official  # whose prompt and frame sampling: official, lmms_eval or vlmaxxing
 video_dirs: []  # folders that already hold the videos; they are read in place and never written
 revision: main  # the hub's branch or commit that `fetch` takes
+skip_bad_rows: false  # go on without faulty rows; they are listed, and the score is labelled a subset

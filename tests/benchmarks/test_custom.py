@@ -98,11 +98,26 @@ def test_every_saved_form_reads_alike(load, name):
         ("Co się stało?", "cp1250"),
     ],
 )
-def test_another_code_page_is_refused_until_it_is_named(load, question, encoding):
+def test_another_code_page_is_warned_of_until_it_is_named(load, caplog, question, encoding):
     content = f"video,question,A,B,answer\nv.mp4,{question},x,y,A\n".encode(encoding)
-    with pytest.raises(UsageError, match=r"line 2: .*benchmark\.encoding="):
-        load(content).items()
+    misread = load(content).items()[0].question
+    assert misread[-5:-3] in caplog.text and "benchmark.encoding=" in caplog.text
     assert load(content, encoding=encoding).items()[0].question == question
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", ["£5 or €6?", "“q” — …", "Ça a été où?", "x² ± ½ °C µm", "coding: cp1252 é"])
+def test_text_that_is_unlike_prose_is_read_rightly(load, caplog, text, encoding):
+    content = ("video;question;A;B;answer\n" + f"v;{text};{text};{text};A\n" * 3).encode(encoding)
+    assert load(content).items()[0].question == text
+    assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+def test_bytes_that_are_no_text_are_refused(load):
+    with pytest.raises(UsageError, match=r"is not text in UTF-8.*benchmark\.encoding="):
+        load(b"video,question\n\x81\x8d").items()
+    with pytest.raises(UsageError, match="line 2: the text is not ascii"):
+        load("video,question\né", encoding="ascii").items()
 
 
 def one_row(**cells):
@@ -119,6 +134,8 @@ def one_row(**cells):
         ({"options": ["A. Lincoln", "J. Adams"], "answer": "A"}, ("A. Lincoln", "J. Adams"), 0),
         ({"options": [2, 1, 0], "answer": 0}, ("2", "1", "0"), 2),
         ({"options": ["B", "A"], "answer": "A", "answer_index": 1}, ("B", "A"), 1),
+        ({"Option A": "cat", "Option B": "dog", "answer": "B. dog"}, ("cat", "dog"), 1),
+        ({"options": ["B. dog", "cat"], "answer": "B. dog"}, ("B. dog", "cat"), 0),
         ({"A": "x", "B": "y", "x": 640, "answer": "B"}, ("x", "y"), 1),
     ],
 )
@@ -158,6 +175,12 @@ CHOICE = {"options": ["x", "y"], "answer": "A"}
         ({"start_s": 0, "end_s": "1:75"}, "is not a time"),
         ({"start_s": 0, "end_s": "2 min"}, "is not a time"),
         ({}, "has no options"),
+        ({"options": ["cat", "dog"], "answer": "A. dog"}, "has the letter A, but not that option's text"),
+        (CHOICE | {"question": "x" * 200_001}, "has 200,001 characters, over the limit of 200,000"),
+        (CHOICE | {"options": ["x" * 200_001]}, "an option that has 200,001 characters"),
+        ({"intervals_s": [[0, 1], [3, 2]]}, "an end that is not after its start"),
+        ({"intervals_s": [0, 1, 2]}, "not a list of starts and ends"),
+        ({"intervals_s": []}, "not a list of starts and ends"),
     ],
 )
 def test_an_unclear_row_is_refused_with_its_place(load, cells, message):
@@ -246,6 +269,68 @@ def test_what_a_spreadsheet_made_of_a_time_is_refused(load, value, number_format
     rows = [["video", "question", "A", "answer", "clip_end_s"], ["v", "q", "x", "A", value]]
     with pytest.raises(UsageError, match=f"row 2: clip_end_s .*{message}"):
         load(xlsx(rows, formatted(E2=number_format)), "t.xlsx").items()
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "shown"),
+    [
+        (5, '"$"#,##0.00', "$5.00"),
+        (5, r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)', "$5.00"),
+        (-1234.5, r"#,##0.00;[Red]\(#,##0.00\)", "(1,234.50)"),
+        (5, r"0.00\ [$€-407]", "5.00 €"),
+        (0.25, "# ?/?", "1/4"),
+        (1.5, r"#\ ?/?", "1 1/2"),
+        (5, '0" km/h"', "5 km/h"),
+        (2.5, r"General\ \m", "2.5 m"),
+        (5, '0"%"', "5%"),
+        (0.125, "0%", "13%"),
+        (-0.5, "0.0#", "-0.5"),
+    ],
+)
+def test_a_formatted_number_is_its_shown_text(load, value, number_format, shown):
+    rows = [["video", "question", "A", "answer"], ["v", "q", value, "A"]]
+    assert load(xlsx(rows, formatted(C2=number_format)), "t.xlsx").items()[0].options == (shown,)
+
+
+@pytest.mark.parametrize("number_format", ["0.00E+00", "#,##0,", "[>9]0;0.0", "000-000"])
+def test_another_number_format_is_refused_as_text_and_read_as_a_time(load, number_format):
+    rows = [["video", "question", "A", "answer", "clip_end_s"], ["v", "q", 5, "A", 5]]
+    assert load(xlsx(rows, formatted(E2=number_format)), "t.xlsx").items()[0].clip.end_s == 5
+    with pytest.raises(UsageError, match=r"A \(cell C2\) has the number format"):
+        load(xlsx(rows, formatted(C2=number_format)), "t.xlsx").items()
+
+
+def test_a_long_cell_is_read_or_refused_for_its_length(load):
+    table = "video,question,A,answer\nv,{},x,A\n".format
+    assert len(load(table("x" * 150_000)).items()[0].question) == 150_000
+    with pytest.raises(UsageError, match=r"line 2: a cell has more than 2,000,000 characters.*Shorten it\.$"):
+        load(table("x" * 2_000_001)).items()
+    assert csv.field_size_limit() == 131_072
+
+
+@pytest.mark.parametrize(
+    ("rows", "first"),
+    [
+        ([([1, 2, 3, 4], 2)], 0),
+        ([([2, 1], 2), ([2, 1], 1)], 1),
+        ([([0, 1, 2], 2), ([0, 1, 2], 0)], None),
+        ([([1, 2, 3, 4], 2), ([7, 8], 8)], None),
+        ([([1, 2, 3, 4], 2), (["x", "y"], "y")], None),
+    ],
+)
+def test_answers_that_could_all_be_positions_are_warned_of(load, caplog, rows, first):
+    items = load("\n".join(one_row(options=o, answer=a) for o, a in rows), "t.jsonl").items()
+    assert [item.options[item.answer_index] for item in items] == [str(answer) for _, answer in rows]
+    assert ("answer_index" in caplog.text) == (first is not None)
+    assert first is None or f"a position counted from {first}" in caplog.text
+
+
+@pytest.mark.parametrize(("cell", "pair_id", "headline"), [("NA", None, "accuracy"), ('"NA"', "NA", "pair_accuracy")])
+def test_a_bare_na_is_no_pair_and_a_doubtful_option(load, caplog, cell, pair_id, headline):
+    benchmark = load("video,question,A,B,C,answer,pair_id\n" + f'"v","Is it NA?","x","y",{cell},"A",{cell}\n' * 3)
+    assert {(item.pair_id, item.options) for item in benchmark.items()} == {(pair_id, ("x", "y", "NA"))}
+    assert benchmark.info().headline == headline
+    assert ("the last option of 3 row(s), first at line 2, is a bare NA" in caplog.text) == (cell == "NA")
 
 
 @pytest.mark.parametrize("name", ["plain.csv", "lines.jsonl", "list.json", "table.parquet", "book.xlsx"])

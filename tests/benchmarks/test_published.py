@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import miniatures
 from tests.support.miniatures import mvp_rows, parquet, write_files, zipped
+from vlmx.benchmarks.charades_sta import CharadesSTA
 from vlmx.benchmarks.extremewhen import ExtremeWhen
 from vlmx.benchmarks.mvbench import MVBench
 from vlmx.benchmarks.mvp import MVP, MVPMini
@@ -301,3 +302,44 @@ def test_a_blank_line_inside_a_cue_loses_no_words():
         "3\n00:00:02,000 --> 00:00:03,000\n1984\n\n4\n00:00:03,000 --> 00:00:04,000\nlast\n42"
     )
     assert parse_cues(text) == [Cue(0, 1, "first"), Cue(2, 3, "1984"), Cue(3, 4, "last 42")]
+
+
+def test_charades_reads_the_authors_file_or_else_the_hubs_copy(tmp_path):
+    folder = tmp_path / "charades_sta"
+    with pytest.raises(UsageError, match=r"charades_sta_test\.txt.*vlmx fetch benchmark=charades_sta"):
+        CharadesSTA(tmp_path).items()
+    row = {"video": "AB123.mp4", "caption": "a person sits.", "timestamp": [1.5, 4.0]}
+    write_files(folder, {"hf/data/test-00000-of-00001.parquet": parquet([row])})
+    (from_hub,) = CharadesSTA(tmp_path).items()
+    (folder / "charades_sta_test.txt").write_text(
+        "AB123 1.5 4.0##a person sits.\nCD456 9 2##x\nnonsense\nCD456 0 2##y\n"
+    )
+    with pytest.raises(UsageError, match=r"(?s)2 rows are faulty.*line 2: its end \(2\).*line 3: it has no video"):
+        CharadesSTA(tmp_path).items()
+    benchmark = CharadesSTA(tmp_path, "lmms_eval", skip_bad_rows=True)
+    first, last = benchmark.items()
+    assert first == from_hub and (first.interval_s, first.clip.path) == ((1.5, 4), folder / "videos/AB123.mp4")
+    assert last.item_id == "charades_sta:3"
+    assert prompt_of(benchmark).text.endswith("sentence: a person sits.. Please return its start time and end time.")
+
+
+def test_a_row_that_is_left_out_moves_no_id(tmp_path):
+    row = {"question": "q", "options": ["x", "y"], "answer": 0, "key": "k", "demonstration_type": "human"}
+    write_files(tmp_path, {"tomato/hf/data/count-00000-of-00001.parquet": parquet([row | {"answer": 5}, row])})
+    row = {"video": "v.mp4", "question": "q", "candidates": ["x", "y"], "answer": "x"}
+    write_files(tmp_path, {"mvbench/hf/json/action_count.json": json.dumps([row | {"answer": "z"}, row]).encode()})
+    for kind, item_id in ((Tomato, "tomato:count:k:1"), (MVBench, "mvbench:action_count:1")):
+        with pytest.raises(UsageError, match=r"row 0 .*skip_bad_rows=true"):
+            kind(tmp_path).items()
+        benchmark = kind(tmp_path, skip_bad_rows=True)
+        assert list(by_id(benchmark)) == list(by_id(benchmark)) == [item_id]
+        assert len(benchmark.rows_left_out()) == 1
+
+
+def test_mvp_leaves_out_a_faulty_row_with_its_partner(tmp_path):
+    row = {"video_path": "pt/v.mp4", "question": "q", "candidates": ["x", "y"], "answer": "x"}
+    rows = [row | {"video_id": name} for name in ("a_1", "a_2", "b_1")] + [row | {"video_id": "b_2", "answer": "z"}]
+    write_files(tmp_path, {"mvp/hf/intuitive_physics/mini-00000-of-00001.parquet": parquet(rows)})
+    benchmark = MVPMini(tmp_path, skip_bad_rows=True)
+    assert [item.extra["row_id"] for item in benchmark.items()] == ["a_1", "a_2"]
+    assert len(benchmark.rows_left_out()) == 2

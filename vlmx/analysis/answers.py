@@ -13,7 +13,7 @@ from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Row
 from vlmx.core.values import digest
 from vlmx.runs.folder.files import Run
-from vlmx.scoring.rows import FOUND_IOU, arm_score
+from vlmx.scoring.rows import FOUND_IOU, arm_score, true_intervals
 from vlmx.scoring.statistics import Stratum
 from vlmx.scoring.tally import unit_of
 
@@ -123,7 +123,7 @@ def mean_of(strata: Sequence[Stratum]) -> float:
 
 def _asked(row: Row) -> str:
     words = [" ".join(text.split()) for text in (row["question"], *row["options"])]
-    interval_s = [float(end_s) for end_s in row["answer_interval_s"] or ()]
+    interval_s = [float(end_s) for interval in true_intervals(row) for end_s in interval or ()]
     return digest([(words, row["answer_index"], interval_s, PurePath(row["video"]).stem)])
 
 

@@ -1,43 +1,58 @@
 """A user's own benchmark: one table, with the videos beside it."""
 
 import difflib
+import json
 import logging
 import os
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from vlmx.benchmarks.prompts import choice_prompt, grounding_prompt, subtitles_heading
 from vlmx.benchmarks.subtitles import cues_in, on_screen
-from vlmx.benchmarks.tables.cells import decimal_mark
-from vlmx.benchmarks.tables.custom_rows import LETTERS, RowReader
-from vlmx.benchmarks.tables.reading import TableRow, read_table
-from vlmx.core.declared import Operational
+from vlmx.benchmarks.tables.cells import as_text, decimal_mark
+from vlmx.benchmarks.tables.custom_rows import COLUMNS, LETTERS, NUMBERS, RowReader
+from vlmx.benchmarks.tables.doubts import warn_if_answers_may_be_positions, without_missing_values
+from vlmx.benchmarks.tables.faults import refuse_or_tell
+from vlmx.benchmarks.tables.layout import Layout
+from vlmx.benchmarks.tables.reading import MAX_TABLE_BYTES, TableRow, read_table
+from vlmx.benchmarks.tables.text_files import read_text
+from vlmx.core.declared import Carried, Operational
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import Benchmark, BenchmarkInfo
 from vlmx.core.records import Item, Prompt, View
 
 logger = logging.getLogger(__name__)
 
-_REQUIRED = ("video", "question")
-_NUMBERS = ("start_s", "end_s", "clip_start_s", "clip_end_s", "fps")
-_COLUMNS = (*_REQUIRED, *_NUMBERS, "options", "answer", "answer_index", "id", "group", "pair_id", "subtitles")
 _ALWAYS_OPTIONS = "abcdef"  # a later letter is an option only if it follows one, since x or n may be anything
 
 
 class Custom(Benchmark):
     """docs/custom-benchmark.md describes the table."""
 
-    def __init__(self, path: Operational[Path], encoding: str | None = None) -> None:
+    def __init__(
+        self,
+        path: Operational[Path],
+        encoding: str | None = None,
+        columns: Mapping[str, str | Sequence[str]] | None = None,
+        video_template: str | None = None,
+        breakdowns: Carried[Operational[tuple[str, ...]]] = (),
+        answers: Carried[Operational[Path | None]] = None,
+        skip_bad_rows: Carried[Operational[bool]] = False,
+    ) -> None:
         try:
             b"\0\0\0\0".decode(encoding or "utf-8")
         except (LookupError, ValueError):
             raise UsageError(f"benchmark.encoding={encoding} is not known. Give one such as cp1251.") from None
         self.path = Path(path).expanduser().absolute()
         self.encoding = encoding
+        self.answers = None if answers is None else Path(answers).expanduser().absolute()
+        self.skip_bad_rows = skip_bad_rows
+        self._layout = Layout(columns or {}, video_template, breakdowns)
 
     def info(self) -> BenchmarkInfo:
         if not self._items[0].options:
@@ -47,6 +62,9 @@ class Custom(Benchmark):
 
     def items(self) -> Sequence[Item]:
         return self._items
+
+    def rows_left_out(self) -> Sequence[str]:
+        return self._table[1] if self.skip_bad_rows else ()
 
     def prompt(self, item: Item, view: View) -> Prompt:
         if item.options:
@@ -61,22 +79,47 @@ class Custom(Benchmark):
     def missing_video_remedy(self, item: Item) -> str:
         return f"Put the file there, or correct its path in {self.path.name}; paths start from the table's folder."
 
-    @cached_property
+    @property
     def _items(self) -> tuple[Item, ...]:
-        rows = read_table(self.path, _REQUIRED, self.encoding)
+        return self._table[0]
+
+    @cached_property
+    def _table(self) -> tuple[tuple[Item, ...], list[str]]:
+        """The items, and what is wrong with each row that gave none."""
+        layout, name = self._layout, self.path.name
+        rows = read_table(self.path, layout.required, self.encoding)
+        if self.answers is not None:
+            rows = _answered(rows, self.answers, layout.theirs.get("id", "id"))
+        rows = layout.renamed(rows, name) if any(row.cells for row in rows) else rows
+        option_columns = self._check_columns(rows)
+        rows = without_missing_values(rows, option_columns, name)
         reader = RowReader(
             folder=Path(os.path.realpath(self.path.parent)),
-            option_columns=self._check_columns(rows),
-            mark=decimal_mark(row.cells.get(column) for row in rows for column in _NUMBERS),
+            option_columns=option_columns,
+            mark=decimal_mark(row.cells.get(column) for row in rows for column in NUMBERS),
         )
-        items = []
-        for number, row in enumerate(rows, 1):
+        items: dict[int, Item] = {}
+        causes = {index: row.fault for index, row in enumerate(rows) if row.fault}
+        for index, row in enumerate(rows):
             try:
-                items.append(reader.item(row.cells, number))
+                if index not in causes:
+                    item = reader.item(layout.completed(row.cells), index + 1)
+                    items[index] = replace(item, tags=layout.tags(row.cells)) if layout.breakdowns else item
             except ValueError as error:
-                raise self._refusal(row, str(error)) from None
-        self._check_together(rows, items)
-        return tuple(items)
+                causes[index] = str(error)
+        causes |= _clashes(rows, items)
+        if self.skip_bad_rows:
+            broken = {_pair_of(rows[index]) for index in causes} - {None}
+            causes = {
+                n: "a row of its pair is left out" for n, item in items.items() if item.pair_id in broken
+            } | causes
+        read = [(rows[index], item) for index, item in items.items() if index not in causes]
+        faults = [f"{self.path}, {rows[index].place}: {causes[index]}." for index in sorted(causes)]
+        refuse_or_tell(faults, skip=self.skip_bad_rows, kept_count=len(read))
+        warn_if_answers_may_be_positions(read, name)
+        if 0 < (count := sum("group" not in row.cells for row, _ in read)) < len(read):
+            logger.warning("%s: %d row(s) have no group, so they form the group `all`.", name, count)
+        return tuple(item for _, item in read), faults
 
     def _refusal(self, row: TableRow, cause: str) -> UsageError:
         return UsageError(f"{self.path}, {row.place}: {cause}.")
@@ -88,32 +131,65 @@ class Custom(Benchmark):
         for before, letter in zip(f" {LETTERS}", LETTERS, strict=False):
             if letter in columns and (letter in _ALWAYS_OPTIONS or before in options):
                 options.append(letter)
-        unknown = sorted(set(columns) - {*_COLUMNS, *options})
+        unknown = sorted(set(columns) - {*COLUMNS, *options, *self._layout.placeholders, *self._layout.breakdowns})
         for column in unknown:
             meant = _likely_meant(column, is_choice=bool(options) or "options" in columns)
             if meant and meant not in columns[column].cells:
-                cause = f"the column {column} is not known. Name it {meant}, or note_{column} to have it ignored"
+                cause = (
+                    f"the column {column} is not known. Name it {meant}, here or in benchmark.columns, "
+                    f"or note_{column} to have it ignored"
+                )
                 raise self._refusal(columns[column], cause)
         if unknown:
             logger.warning("%s: these columns are not used: %s.", self.path.name, ", ".join(unknown))
         return options
 
-    def _check_together(self, rows: Sequence[TableRow], items: Sequence[Item]) -> None:
-        pair_sizes = Counter(item.pair_id for item in items)
-        row_of: dict[str, TableRow] = {}
-        spelling_of: dict[str, str] = {}
-        for row, item in zip(rows, items, strict=True):
-            if bool(item.options) != bool(items[0].options):
-                raise self._refusal(row, "the table mixes choice and grounding questions. Keep one kind a table")
-            if (first := row_of.setdefault(item.item_id, row)) is not row:
-                raise self._refusal(row, f"the id {item.item_id} is also that of {first.place}. Give each its own")
-            if item.pair_id is not None and pair_sizes[item.pair_id] == 1:
-                raise self._refusal(row, f"no other row has the pair_id {item.pair_id}. Add its partner, or clear it")
-            plain = " ".join(unicodedata.normalize("NFKC", item.group).casefold().split()).rstrip(".")
-            if (other := spelling_of.setdefault(plain, item.group)) != item.group:
-                raise self._refusal(row, f"the group {item.group!r} is spelt {other!r} above. Spell them alike")
-        if 0 < (count := sum("group" not in row.cells for row in rows)) < len(rows):
-            logger.warning("%s: %d row(s) have no group, so they form the group `all`.", self.path.name, count)
+
+def _answered(rows: Sequence[TableRow], path: Path, id_column: str) -> list[TableRow]:
+    """The rows that a file of answers names, each with the column `answer`."""
+    try:
+        answers = json.loads(read_text(path, MAX_TABLE_BYTES))
+    except (ValueError, RecursionError):
+        answers = None
+    if not isinstance(answers, dict) or not answers:
+        raise UsageError(f'benchmark.answers={path} is not a JSON object of answers. Write it like {{"q1": "B"}}.')
+    ids = [str(row.cells.get(id_column)) for row in rows]
+    if unknown := sorted(answers.keys() - set(ids)):
+        raise UsageError(
+            f"{path} answers {len(unknown):,} id(s) that the column {id_column} lacks, such as {unknown[0]}. "
+            "Give the table that it belongs to, and name its id in benchmark.columns."
+        )
+    if len(answers) < len(rows):
+        logger.warning("%s answers %d of the table's %d rows, and only those are run.", path, len(answers), len(rows))
+    named = ((row, name) for row, name in zip(rows, ids, strict=True) if name in answers)
+    return [replace(row, cells=row.cells | {"answer": answers[name]}) for row, name in named]
+
+
+def _clashes(rows: Sequence[TableRow], items: Mapping[int, Item]) -> dict[int, str]:
+    """What is wrong only beside other rows, by the row's index."""
+    pair_sizes = Counter(map(_pair_of, rows))
+    commonest_kind = Counter(bool(item.options) for item in items.values()).most_common(1)
+    index_of: dict[str, int] = {}
+    spelling_of: dict[str, str] = {}
+    causes = {}
+    for index, item in items.items():
+        plain = " ".join(unicodedata.normalize("NFKC", item.group).casefold().split()).rstrip(".")
+        if bool(item.options) != commonest_kind[0][0]:
+            causes[index] = "the table mixes choice and grounding questions. Keep one kind a table"
+        elif (first := index_of.setdefault(item.item_id, index)) != index:
+            causes[index] = f"the id {item.item_id} is also that of {rows[first].place}. Give each its own"
+        elif item.pair_id is not None and pair_sizes[item.pair_id] == 1:
+            causes[index] = f"no other row has the pair_id {item.pair_id}. Add its partner, or clear it"
+        elif (other := spelling_of.setdefault(plain, item.group)) != item.group:
+            causes[index] = f"the group {item.group!r} is spelt {other!r} above. Spell them alike"
+    return causes
+
+
+def _pair_of(row: TableRow) -> str | None:
+    try:
+        return as_text(row.cells.get("pair_id"))
+    except ValueError:
+        return None
 
 
 def _spoken(item: Item, view: View) -> str | None:

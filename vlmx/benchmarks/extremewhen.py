@@ -8,7 +8,7 @@ from pathlib import Path
 from vlmx.assets.sources import Archives, LooseFiles, OnHub, Source
 from vlmx.benchmarks.prompts import grounding_prompt
 from vlmx.benchmarks.published.benchmark import PublishedBenchmark
-from vlmx.benchmarks.published.hub_tables import HubRow, parse_table, relative_video
+from vlmx.benchmarks.published.hub_tables import HubRow, relative_video, table_rows
 from vlmx.benchmarks.tables.cells import as_list
 from vlmx.benchmarks.videomme import CHUNKS, VideoMME, place_by_stem
 from vlmx.core.presets import published_under
@@ -49,7 +49,8 @@ class ExtremeWhen(PublishedBenchmark):
         # The benchmark does not say where its one table lies in the repository.
         pattern = next((p for p in ("**/*test*.parquet", "**/test/*.parquet") if any(tables_dir.glob(p))), None)
         videos = self.videos_by_stem(self.data_dir / VideoMME.folder_name / VideoMME.videos_name)
-        items = parse_table(tables_dir, pattern or "**/*.parquet", _COLUMNS, partial(self._item, videos))
+        rows = table_rows(tables_dir, pattern or "**/*.parquet")
+        items = self.parse_rows(rows, _COLUMNS, partial(self._item, videos))
         self.check_row_count(len(items), _ITEM_COUNT)
         return items
 

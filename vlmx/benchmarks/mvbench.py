@@ -10,10 +10,10 @@ from vlmx.assets.sources import Archives, OnHub, Source
 from vlmx.assets.unpack import Placement
 from vlmx.benchmarks.prompts import choice_prompt, lettered
 from vlmx.benchmarks.published.benchmark import Protocol, PublishedBenchmark
-from vlmx.benchmarks.published.hub_tables import HubRow, index_of_answer, parse_table, relative_video
+from vlmx.benchmarks.published.hub_tables import HubRow, index_of_answer, relative_video, table_rows
 from vlmx.benchmarks.tables.cells import as_list
 from vlmx.core.checks import require_choice
-from vlmx.core.declared import Operational
+from vlmx.core.declared import Carried, Operational
 from vlmx.core.errors import UsageError
 from vlmx.core.presets import published_under
 from vlmx.core.protocols import BenchmarkInfo
@@ -85,8 +85,9 @@ class MVBench(PublishedBenchmark):
         video_dirs: Operational[tuple[Path, ...]] = (),
         revision: Operational[str] = "main",
         profile: Profile | None = None,
+        skip_bad_rows: Carried[Operational[bool]] = False,
     ) -> None:
-        super().__init__(data_dir, protocol, video_dirs, revision)
+        super().__init__(data_dir, protocol, video_dirs, revision, skip_bad_rows)
         require_choice("benchmark.profile", profile or "all", _LEFT_OUT)
         if revision == "video":
             raise UsageError("benchmark.revision=video holds clips that are already cut. Use main, or a commit of it.")
@@ -112,7 +113,7 @@ class MVBench(PublishedBenchmark):
         items: list[Item] = []
         for name, pattern in self.held_tables(tables_dir, {name: f"json/{name}.json" for name in names}).items():
             columns = ("video", "question", "candidates", "answer", *("start", "end") * TASKS[name].has_bounds)
-            items += parse_table(tables_dir, pattern, columns, partial(self._item, name))
+            items += self.parse_rows(table_rows(tables_dir, pattern), columns, partial(self._item, name))
         self.check_row_count(len(items), _ROWS_PER_TASK * len(names))
         return items
 

@@ -10,10 +10,9 @@ from typing import ClassVar
 from vlmx.assets.sources import Source
 from vlmx.benchmarks.prompts import choice_prompt, lettered
 from vlmx.benchmarks.published.benchmark import PublishedBenchmark
-from vlmx.benchmarks.published.hub_tables import HubRow, index_of_answer, parse_table, relative_video, stored_row_count
+from vlmx.benchmarks.published.hub_tables import HubRow, index_of_answer, relative_video, stored_row_count, table_rows
 from vlmx.benchmarks.published.mvp_sources import video_sources
 from vlmx.benchmarks.tables.cells import as_list
-from vlmx.core.errors import UsageError
 from vlmx.core.presets import published_under
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View
@@ -62,7 +61,9 @@ class MVP(PublishedBenchmark):
         items: list[Item] = []
         patterns = dict(zip(SUBSETS, self.table_patterns(), strict=True))
         for subset, pattern in self.held_tables(tables_dir, patterns).items():
-            items += _whole_pairs(parse_table(tables_dir, pattern, _COLUMNS, partial(self._item, subset)))
+            items += self._whole_pairs(
+                self.parse_rows(table_rows(tables_dir, pattern), _COLUMNS, partial(self._item, subset))
+            )
         self.check_row_count(len(items), *self.row_counts)
         return items
 
@@ -85,6 +86,21 @@ class MVP(PublishedBenchmark):
             extra={"row_id": row_id},
         )
 
+    def _whole_pairs(self, rows: Sequence[Item]) -> list[Item]:
+        first: dict[str, Item] = {}
+        clashing = {row.pair_id for row in rows if first.setdefault(row.item_id, row) != row}
+        if repeats := sum(first[row.item_id] == row for row in rows) - len(first):
+            logger.info("Left out %d rows of %s that repeat others exactly.", repeats, rows[0].group)
+        sizes, paired = Counter(item.pair_id for item in first.values()), []
+        for item in first.values():
+            if item.pair_id in clashing:
+                self._faults.append(f"{item.item_id}: MVP's table has two different rows for one id of its pair.")
+            elif (size := sizes[item.pair_id]) != 2:
+                self._faults.append(f"{item.item_id}: MVP's pair {item.pair_id} has {size} row(s), not two.")
+            else:
+                paired.append(item)
+        return paired
+
     def prompt(self, item: Item, view: View) -> Prompt:
         if self.protocol == "vlmaxxing":
             return choice_prompt(item.question, item.options)
@@ -103,18 +119,3 @@ class MVPMini(MVP):
     name = "mvp_mini"
     split = "mini"
     row_counts = (18_416,)
-
-
-def _whole_pairs(rows: Sequence[Item]) -> list[Item]:
-    first: dict[str, Item] = {}
-    for row in rows:
-        if first.setdefault(row.item_id, row) != row:
-            raise UsageError(f"MVP's table has two different rows for {row.item_id}, so they cannot be paired.")
-    if len(first) < len(rows):
-        logger.info("Left out %d rows of %s that repeat others exactly.", len(rows) - len(first), rows[0].group)
-    for pair_id, count in Counter(item.pair_id for item in first.values()).items():
-        if count != 2:
-            raise UsageError(
-                f"MVP's pair {pair_id} has {count} row(s), not two. Delete the tables and fetch them again."
-            )
-    return list(first.values())

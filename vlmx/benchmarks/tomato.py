@@ -1,8 +1,7 @@
 """TOMATO: 1,484 questions on motion, which no single frame can answer."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Literal, get_args
@@ -11,10 +10,10 @@ from vlmx.assets.sources import Archives, OnHub, OnWeb, Source, drive_url
 from vlmx.assets.unpack import Placement
 from vlmx.benchmarks.prompts import choice_prompt
 from vlmx.benchmarks.published.benchmark import Protocol, PublishedBenchmark
-from vlmx.benchmarks.published.hub_tables import HubRow, parse_table, relative_video
+from vlmx.benchmarks.published.hub_tables import HubRow, relative_video, table_rows
 from vlmx.benchmarks.tables.cells import as_list
 from vlmx.core.checks import require_choice
-from vlmx.core.declared import Operational
+from vlmx.core.declared import Carried, Operational
 from vlmx.core.presets import published_under
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Prompt, View
@@ -41,8 +40,9 @@ class Tomato(PublishedBenchmark):
         video_dirs: Operational[tuple[Path, ...]] = (),
         revision: Operational[str] = "main",
         source: Operational[VideoSource] = "auto",
+        skip_bad_rows: Carried[Operational[bool]] = False,
     ) -> None:
-        super().__init__(data_dir, protocol, video_dirs, revision)
+        super().__init__(data_dir, protocol, video_dirs, revision, skip_bad_rows)
         require_choice("benchmark.source", source, get_args(VideoSource))
         self.source = source
 
@@ -63,18 +63,23 @@ class Tomato(PublishedBenchmark):
         items: list[Item] = []
         patterns = dict(zip(SPLITS, self.table_patterns(), strict=True))
         for split, pattern in self.held_tables(tables_dir, patterns).items():
-            items += _with_unique_ids(parse_table(tables_dir, pattern, _COLUMNS, partial(self._item, split)))
+            rows = table_rows(tables_dir, pattern)
+            key_counts = Counter(str(row.get("key")) for _, row in rows)
+            items += self.parse_rows(rows, _COLUMNS, partial(self._item, split, key_counts))
         self.check_row_count(len(items), _ITEM_COUNT)
         return items
 
-    def _item(self, split: str, _: int, row: HubRow) -> Item:
+    def _item(self, split: str, key_counts: Mapping[str, int], index: int, row: HubRow) -> Item:
         options = tuple(map(str, as_list(row["options"])))
         if not 0 <= int(row["answer"]) < len(options):
             raise ValueError(f"the answer {row['answer']} is not the index of one of {len(options)} options")
         # Some keys name one video under human/ and another under object/.
         video = relative_video(f"{row['demonstration_type']}/{row['key']}.mp4")
+        # Rows that share a key get their position in the split too, and keep the shared id as an alias.
+        name, is_shared = f"tomato:{split}:{row['key']}", key_counts[str(row["key"])] > 1
         return Item(
-            item_id=f"tomato:{split}:{row['key']}",
+            item_id=f"{name}:{index}" if is_shared else name,
+            aliases=(name,) if is_shared else (),
             clip=Clip(self.find_video(video, f"videos/{video}")),
             question=row["question"],
             options=options,
@@ -119,12 +124,3 @@ class Tomato(PublishedBenchmark):
 def _place(member: PurePosixPath) -> Placement:
     video = "/".join(member.parts[-2:])
     return Placement(video, video)
-
-
-def _with_unique_ids(items: Sequence[Item]) -> list[Item]:
-    """Rows that share a key get their position in the split too, and keep the shared id as an alias."""
-    counts = Counter(item.item_id for item in items)
-    return [
-        item if counts[item.item_id] == 1 else replace(item, item_id=f"{item.item_id}:{row}", aliases=(item.item_id,))
-        for row, item in enumerate(items)
-    ]

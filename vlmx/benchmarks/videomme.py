@@ -10,10 +10,10 @@ from vlmx.assets.sources import Archives, OnHub, Source
 from vlmx.assets.unpack import Placement
 from vlmx.benchmarks.prompts import choice_prompt, subtitles_heading
 from vlmx.benchmarks.published.benchmark import Protocol, PublishedBenchmark, is_video
-from vlmx.benchmarks.published.hub_tables import HubRow, parse_table, relative_video
+from vlmx.benchmarks.published.hub_tables import HubRow, relative_video, table_rows
 from vlmx.benchmarks.subtitles import Subtitles, on_screen
 from vlmx.benchmarks.tables.cells import as_list
-from vlmx.core.declared import Operational
+from vlmx.core.declared import Carried, Operational
 from vlmx.core.errors import UsageError
 from vlmx.core.presets import published_under
 from vlmx.core.protocols import BenchmarkInfo
@@ -48,8 +48,9 @@ class VideoMME(PublishedBenchmark):
         video_dirs: Operational[tuple[Path, ...]] = (),
         revision: Operational[str] = "main",
         subtitles: bool = False,
+        skip_bad_rows: Carried[Operational[bool]] = False,
     ) -> None:
-        super().__init__(data_dir, protocol, video_dirs, revision)
+        super().__init__(data_dir, protocol, video_dirs, revision, skip_bad_rows)
         if subtitles and protocol == "vlmaxxing":
             raise UsageError("VLMaxxing's prompt has no subtitles. Set benchmark.protocol to official or lmms_eval.")
         self.subtitles = subtitles
@@ -69,7 +70,7 @@ class VideoMME(PublishedBenchmark):
         return [_TABLE, _SUBTITLES]
 
     def parse_tables(self, tables_dir: Path) -> list[Item]:
-        items = parse_table(tables_dir, _TABLE, _COLUMNS, partial(self._item, self.videos_by_stem()))
+        items = self.parse_rows(table_rows(tables_dir, _TABLE), _COLUMNS, partial(self._item, self.videos_by_stem()))
         self.check_row_count(len(items), _ITEM_COUNT)
         if self.subtitles:
             _check_subtitles(self._subtitles_path(tables_dir), items)

@@ -59,6 +59,10 @@ class Benchmark(Constructed, ABC):
     def prompt(self, item: Item, view: View) -> Prompt:
         """The words for `item`, whose gold answer has been removed."""
 
+    def rows_left_out(self) -> Sequence[str]:
+        """After `items`: a sentence on each faulty row that gave no item. With any, a score is of a subset."""
+        return ()
+
     def missing_video_remedy(self, item: Item) -> str:
         """One sentence on where to get the item's video."""
         return "Put the file there, or correct its path."

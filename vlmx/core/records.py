@@ -42,6 +42,8 @@ class Item:
     options: tuple[str, ...] = ()
     answer_index: int | None = None
     interval_s: Interval | None = None
+    other_intervals_s: tuple[Interval, ...] = ()
+    """Further true intervals. An answer is scored against the one that suits it best."""
     group: str = "all"
     video_id: str = ""
     """Names the footage alike on every machine. Splits, shards and intervals keep a video's items together."""

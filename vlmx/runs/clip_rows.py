@@ -135,4 +135,4 @@ def _clip_for(item: Item, settings: Settings) -> Clip:
 
 
 def _without_gold(item: Item) -> Item:
-    return replace(item, answer_index=None, interval_s=None)
+    return replace(item, answer_index=None, interval_s=None, other_intervals_s=())

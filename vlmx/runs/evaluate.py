@@ -66,6 +66,7 @@ class Prepared:
     """Over all the shards."""
     items: Sequence[Item]
     missing: Sequence[Item]
+    rows_left_out: tuple[str, ...]
     environment: Mapping[str, Any]
     identity: Identity
     read_back: Mapping[str, Any]
@@ -103,6 +104,9 @@ class Job(Parts):
         missing = preflight.items_without_video(items)
         if missing and not self.options.allow_missing:
             raise preflight.missing_videos_error(missing, self.benchmark)
+        left_out = tuple(self.benchmark.rows_left_out())
+        if left_out:
+            info = replace(info, full_item_count=max(info.full_item_count or 0, len(everything) + len(left_out)))
         info = replace(
             info,
             full_item_count=info.full_item_count or len(everything),
@@ -113,6 +117,7 @@ class Job(Parts):
             selected=selected,
             items=items,
             missing=missing,
+            rows_left_out=left_out,
             environment=environment,
             identity=identity,
             read_back=attributes,
@@ -140,6 +145,8 @@ class Job(Parts):
         notes = list(backend.notes)
         if self.settings.control != "none" and not backend.applies_control:
             notes.append(unvouched_note(self.settings.control))
+        if left_out := prepared.rows_left_out:
+            notes.append(f"{len(left_out):,} faulty row(s) of the table are left out. run.json lists them.")
         notes += unapplied_notes(self.settings, backend)
         preset = Preset(**self.config["preset"]) if self.config.get("preset") else None
         notes += departure_notes(preset, info, self.settings, backend, type(self.model).__name__)
@@ -155,6 +162,7 @@ class Job(Parts):
             name=self.name or info.name,
             started_at=datetime.now(UTC).isoformat(timespec="seconds"),
             benchmark=info,
+            rows_left_out=left_out,
             cache_mode=backend.cache_mode,
             settings=json.loads(json.dumps(settings | {ITEMS: items_digest(selected)})),
             declared=prepared.identity.declared,

@@ -34,7 +34,7 @@ class Wording:
             self._check(benchmark.info())
 
     def prompt(self, item: Item, view: View) -> Prompt:
-        item = replace(item, answer_index=None, interval_s=None)
+        item = replace(item, answer_index=None, interval_s=None, other_intervals_s=())
         prompt = self._benchmark.prompt(item, view)
         if self._system is not None:
             prompt = replace(prompt, system=self._system or None)

@@ -2,12 +2,15 @@
 
 import math
 
+import numpy as np
+
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Row
-from vlmx.scoring.rows import arm_score, overlaps_any
+from vlmx.scoring.rows import arm_score, overlaps_truth, true_intervals
 
 RECALL_THRESHOLDS = (0.3, 0.5, 0.7)
 ARM_PREFIXES = {"prediction": "", "dense": "dense_"}
+_PLACES = 2000
 
 
 def item_metric(benchmark: BenchmarkInfo) -> str:
@@ -36,8 +39,8 @@ def averaged_values(row: Row, benchmark: BenchmarkInfo) -> dict[str, float]:
         optional[f"official_{score_name}"] = 0.0 if row["prediction"] is None else row["prediction"]["official_score"]
     if benchmark.task == "grounding":
         windows = row.get("windows_s") or []
-        values["window_recall"] = float(overlaps_any(windows, row["answer_interval_s"]))
-        values["window_recall_at_1"] = float(overlaps_any(windows[:1], row["answer_interval_s"]))
+        values["window_recall"] = float(overlaps_truth(windows, row))
+        values["window_recall_at_1"] = float(overlaps_truth(windows[:1], row))
     return values | {name: value for name, value in optional.items() if value is not None} | row.get("means", {})
 
 
@@ -71,6 +74,8 @@ def _chance(row: Row) -> float | None:
         return 1 / len(row["options"])
     if not row.get("duration_s"):
         return None
+    if row.get("other_intervals_s"):
+        return _chance_of_best(row)
     start, end = row["answer_interval_s"]
     length, before, after = end - start, max(start, 0), max(row["duration_s"] - end, 0)
     if length <= 0 or before + after <= 0:
@@ -78,3 +83,14 @@ def _chance(row: Row) -> float | None:
     # IoU at a shift d is (length - d) / (length + d); this is its integral on each side.
     reach = (min(room / length, 1) for room in (before, after))
     return float(length * sum(2 * math.log1p(share) - share for share in reach) / (before + after))
+
+
+def _chance_of_best(row: Row) -> float:
+    """The same over a grid of places, for the length of each true interval in turn."""
+    starts, ends = np.array(true_intervals(row), dtype=float).T[:, :, None]  # [intervals, 1]
+    places, means = (np.arange(_PLACES) + 0.5) / _PLACES, []
+    for length in (ends - starts).ravel():
+        guesses = places * max(row["duration_s"] - length, 0)
+        overlaps = (np.minimum(guesses + length, ends) - np.maximum(guesses, starts)).clip(0)
+        means.append((overlaps / (length + ends - starts - overlaps).clip(1e-9)).max(axis=0).mean())
+    return float(np.mean(means))

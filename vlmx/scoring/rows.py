@@ -24,9 +24,9 @@ def score_row(row: Row, benchmark: BenchmarkInfo) -> Row:
             scored[arm] = row[arm] | (_score_choice if is_choice else _score_grounding)(row, row[arm])
     prediction, dense = scored["prediction"], scored["dense"]
     if prediction is not None and benchmark.official_rule is not None:
-        prediction["official_score"] = official_score(
-            benchmark.official_rule, prediction["text"], row["options"], row["answer_index"], row["answer_interval_s"]
-        )
+        rule, text = benchmark.official_rule, prediction["text"]
+        scores = [official_score(rule, text, row["options"], row["answer_index"], true) for true in true_intervals(row)]
+        prediction["official_score"] = max(scores, key=lambda score: score or 0.0)
     if prediction is not None and dense is not None:
         reading = "choice_index" if is_choice else "interval_s"
         both_parsed = not (prediction["parse_failure"] or dense["parse_failure"])
@@ -40,8 +40,12 @@ def arm_score(row: Row, arm: str = "prediction") -> float:
     return 0.0 if reply is None else float(reply["correct"] if "correct" in reply else reply["iou"])
 
 
-def overlaps_any(windows_s: Sequence[Sequence[float]], event_s: Sequence[float]) -> bool:
-    return any(start <= event_s[1] and event_s[0] <= end for start, end in windows_s)
+def true_intervals(row: Row) -> list[Interval]:
+    return [row["answer_interval_s"], *row.get("other_intervals_s", ())]
+
+
+def overlaps_truth(windows_s: Sequence[Sequence[float]], row: Row) -> bool:
+    return any(start <= true[1] and true[0] <= end for start, end in windows_s for true in true_intervals(row))
 
 
 def _score_choice(row: Row, reply: dict[str, Any]) -> dict[str, Any]:
@@ -60,7 +64,7 @@ def _score_choice(row: Row, reply: dict[str, Any]) -> dict[str, Any]:
 def _score_grounding(row: Row, reply: dict[str, Any]) -> dict[str, Any]:
     parsed = parse_interval(reply["text"], truncated=reply.get("truncated", False))
     interval = parsed or reply.get("fallback_interval_s")
-    score = 0.0 if interval is None else iou(interval, row["answer_interval_s"])
+    score = 0.0 if interval is None else max(iou(interval, true) for true in true_intervals(row))
     return {
         "parse_failure": parsed is None,
         "used_fallback": parsed is None and interval is not None,
@@ -72,9 +76,9 @@ def _score_grounding(row: Row, reply: dict[str, Any]) -> dict[str, Any]:
 
 def _failure(row: Row, interval: Interval | None) -> str:
     windows = row.get("windows_s")
-    if windows and not overlaps_any(windows, row["answer_interval_s"]):
+    if windows and not overlaps_truth(windows, row):
         return "search"
     if interval is None:
         return "parse"
     near = [(interval[0] - NEARBY_S, interval[1] + NEARBY_S)]
-    return "localisation" if windows or overlaps_any(near, row["answer_interval_s"]) else "search"
+    return "localisation" if windows or overlaps_truth(near, row) else "search"

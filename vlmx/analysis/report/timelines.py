@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from vlmx.core.records import Row
-from vlmx.scoring.rows import NEARBY_S
+from vlmx.scoring.interval import iou
+from vlmx.scoring.rows import NEARBY_S, true_intervals
 
 WIDTH = 1000
 _MIN_SPAN_WIDTH = 3
@@ -29,12 +30,18 @@ class TimeStrip:
 
 def timelines(row: Row) -> list[TimeStrip]:
     """The whole video; and, where the event is too short to see there, its surroundings."""
-    start_s, end_s = row["answer_interval_s"]
+    start_s, end_s = _nearest_truth(row)
     duration_s = max(row["duration_s"] or _known_extent_s(row), end_s) or 1.0
     margin_s = max(NEARBY_S, end_s - start_s)
     near = (max(start_s - margin_s, 0), min(end_s + margin_s, duration_s))
     views = [(0, duration_s), near] if near[1] - near[0] < duration_s / 4 else [(0, duration_s)]
     return [_timeline(row, *view) for view in views]
+
+
+def _nearest_truth(row: Row) -> Sequence[float]:
+    """Of several true intervals, the one that the answer was scored against."""
+    answer_s = (row["prediction"] or {}).get("interval_s") or (0, 0)
+    return max(true_intervals(row), key=lambda true_s: iou(answer_s, true_s))
 
 
 def _known_extent_s(row: Row) -> float:
@@ -57,7 +64,7 @@ def _timeline(row: Row, start_s: float, end_s: float) -> TimeStrip:
     return TimeStrip(
         start_s=start_s,
         end_s=end_s,
-        truth=span(row["answer_interval_s"]),
+        truth=span(_nearest_truth(row)),
         prediction=span((row["prediction"] or {}).get("interval_s")),
         windows=list(filter(None, map(span, row["windows_s"]))),
         curve=[(round((time_s - start_s) * scale, 1), height) for time_s, height in _curve(row, start_s, end_s)],

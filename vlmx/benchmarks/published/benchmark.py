@@ -4,12 +4,15 @@ import logging
 import os
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from vlmx.benchmarks.published.hub_tables import REMEDY, HubRow, PlacedRow
+from vlmx.benchmarks.tables.cells import MAX_TEXT_CHARS
+from vlmx.benchmarks.tables.faults import refuse_or_tell
 from vlmx.core.checks import require_choice
-from vlmx.core.declared import Operational
+from vlmx.core.declared import Carried, Operational
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import Benchmark
 from vlmx.core.records import Item
@@ -20,7 +23,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Protocol = Literal["official", "lmms_eval", "vlmaxxing"]
-PUBLISHED_NAMES = ("tomato", "mvbench", "videomme", "mvp", "mvp_mini", "extremewhen")
+PUBLISHED_NAMES = ("tomato", "mvbench", "videomme", "mvp", "mvp_mini", "extremewhen", "charades_sta")
 VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov")
 
 
@@ -38,6 +41,7 @@ class PublishedBenchmark(Benchmark):
         protocol: Protocol = "official",
         video_dirs: Operational[tuple[Path, ...]] = (),
         revision: Operational[str] = "main",
+        skip_bad_rows: Carried[Operational[bool]] = False,
     ) -> None:
         require_choice("benchmark.protocol", protocol, self.protocols)
         self.data_dir = Path(data_dir).expanduser().absolute()
@@ -47,6 +51,8 @@ class PublishedBenchmark(Benchmark):
         self.video_dirs = tuple(Path(path).expanduser().absolute() for path in video_dirs)
         self.protocol = protocol
         self.revision = revision
+        self.skip_bad_rows = skip_bad_rows
+        self._faults: list[str] = []
 
     @abstractmethod
     def table_patterns(self) -> Sequence[str]:
@@ -66,14 +72,36 @@ class PublishedBenchmark(Benchmark):
     def items(self) -> Sequence[Item]:
         return self.read_items(self.tables_dir)
 
+    def rows_left_out(self) -> Sequence[str]:
+        return self._faults
+
+    def parse_rows(
+        self, rows: Sequence[PlacedRow], columns: Sequence[str], parse_row: Callable[[int, HubRow], Item]
+    ) -> list[Item]:
+        """`parse_row` refuses with `ValueError`. Faulty rows count in its index, so that they move no other's id."""
+        items = []
+        for index, (place, row) in enumerate(rows):
+            try:
+                if absent := [column for column in columns if row.get(column) is None]:
+                    raise ValueError(f"it has no {' or '.join(absent)}")
+                item = parse_row(index, row)
+                if any(len(text) > MAX_TEXT_CHARS for text in (item.question, *item.options)):
+                    raise ValueError(f"its question or an option is over the limit of {MAX_TEXT_CHARS:,} characters")
+                items.append(item)
+            except (ValueError, TypeError) as error:
+                self._faults.append(f"{place}: {error}.")
+        return items
+
     def read_items(self, tables_dir: Path) -> list[Item]:
         for folder in self.video_dirs:
             if not folder.is_dir():
                 raise UsageError(f"benchmark.video_dirs names {folder}, which is not a folder. Correct it.")
+        self._faults = []
         try:
             items = self.parse_tables(tables_dir)
         except FileNotFoundError as error:
             raise UsageError(f"{error} Run: {self.fetch_command()} mode=metadata") from error
+        refuse_or_tell(self._faults, skip=self.skip_bad_rows, kept_count=len(items), remedy=REMEDY)
         for item_id, count in Counter(item.item_id for item in items).items():
             if count > 1:
                 raise UsageError(
@@ -100,6 +128,7 @@ class PublishedBenchmark(Benchmark):
         return held
 
     def check_row_count(self, count: int, *published: int) -> None:
+        count += len(self._faults)
         if count not in published:
             logger.warning(
                 "The tables of %s hold %d rows where %d are published, so scores may not be comparable.",

@@ -2,36 +2,29 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from vlmx.assets.paths import stays_inside
 from vlmx.core.errors import UsageError
-from vlmx.core.records import Item
 
 HubRow = dict[str, Any]
-_REMEDY = "Delete the file and fetch it again; if the hub's copy has changed, set benchmark.revision to an older one."
+PlacedRow = tuple[str, HubRow]
+"""A row after its file and place, for messages."""
+REMEDY = "Delete the file and fetch it again; if the hub's copy has changed, set benchmark.revision to an older one."
 
 
-def parse_table(
-    tables_dir: Path, pattern: str, columns: Sequence[str], parse_row: Callable[[int, HubRow], Item]
-) -> list[Item]:
-    """One item for each row of a table, which may lie in several files. `parse_row` refuses with `ValueError`."""
-    items: list[Item] = []
+def table_rows(tables_dir: Path, pattern: str) -> list[PlacedRow]:
+    """Of one table, which may lie in several files."""
+    placed: list[PlacedRow] = []
     for path in _table_files(tables_dir, pattern):
         rows = _read(path)
         if not rows:
-            raise UsageError(f"{path} has no rows. {_REMEDY}")
-        for index, row in enumerate(rows):
-            try:
-                if absent := [column for column in columns if row.get(column) is None]:
-                    raise ValueError(f"it has no {' or '.join(absent)}")
-                items.append(parse_row(len(items), row))
-            except (ValueError, TypeError) as error:
-                raise UsageError(f"{path}, row {index} (from 0): {error}. {_REMEDY}") from error
-    return items
+            raise UsageError(f"{path} has no rows. {REMEDY}")
+        placed += [(f"{path}, row {index} (from 0)", row) for index, row in enumerate(rows)]
+    return placed
 
 
 def stored_row_count(tables_dir: Path, patterns: Sequence[str]) -> int:
@@ -40,7 +33,7 @@ def stored_row_count(tables_dir: Path, patterns: Sequence[str]) -> int:
     for path in (path for pattern in patterns for path in tables_dir.glob(pattern)):
         import pyarrow.parquet
 
-        with suppress(ValueError, OSError):  # `parse_table` names the damage
+        with suppress(ValueError, OSError):  # `table_rows` names the damage
             count += pyarrow.parquet.read_metadata(path).num_rows
     return count
 
@@ -80,7 +73,7 @@ def _read(path: Path) -> list[HubRow]:
             with pyarrow.parquet.ParquetFile(path) as file:
                 rows = file.read().to_pylist()
     except (ValueError, OSError) as error:
-        raise UsageError(f"Cannot read {path} ({error}). {_REMEDY}") from error
+        raise UsageError(f"Cannot read {path} ({error}). {REMEDY}") from error
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
-        raise UsageError(f"{path} is not a list of rows. {_REMEDY}")
+        raise UsageError(f"{path} is not a list of rows. {REMEDY}")
     return rows

@@ -8,6 +8,10 @@ from vlmx.assets.language_table import LanguageTable
 from vlmx.assets.sources import Archives, OnHub, OnWeb, Source, drive_url
 from vlmx.assets.unpack import Convert, Place, Placement
 
+CHARADES_VIDEOS = OnWeb(
+    "https://ai2-public-datasets.s3-us-west-2.amazonaws.com/charades/Charades_v1_480.zip", "Charades_v1_480.zip"
+)
+CHARADES_LICENCE_URL = "https://prior.allenai.org/projects/data/charades/README.txt"
 _SSV2 = "20bn-something-something-v2"
 _ORIGINS: dict[str, OnWeb | OnHub] = {
     "pt": OnWeb("https://storage.googleapis.com/dm-perception-test/zip_data/valid_videos.zip", "valid_videos.zip"),
@@ -23,9 +27,7 @@ _ORIGINS: dict[str, OnWeb | OnHub] = {
     "clevrer": OnWeb(
         "http://data.csail.mit.edu/clevrer/videos/validation/video_validation.zip", "video_validation.zip"
     ),
-    "star": OnWeb(
-        "https://ai2-public-datasets.s3-us-west-2.amazonaws.com/charades/Charades_v1_480.zip", "Charades_v1_480.zip"
-    ),
+    "star": CHARADES_VIDEOS,
     "vinoground": OnHub("HanSolo9682/Vinoground", "vinoground_videos.zip"),
 }
 _LICENCE_URLS = {
@@ -35,7 +37,7 @@ _LICENCE_URLS = {
     "inflevel": "https://github.com/allenai/inflevel",
     "grasp": "https://github.com/i-machine-think/grasp",
     "clevrer": "http://data.csail.mit.edu/clevrer/README.txt",
-    "star": "https://prior.allenai.org/projects/data/charades/README.txt",
+    "star": CHARADES_LICENCE_URL,
     "vinoground": "https://huggingface.co/datasets/HanSolo9682/Vinoground",
     "language_table": "https://github.com/google-research/language-table",
 }

@@ -15,6 +15,10 @@ from typing import Any, Literal
 
 DecimalMark = Literal[".", ","]
 
+MAX_TEXT_CHARS = 200_000
+MAX_CELL_CHARS = 2_000_000
+"""Of a cell that holds a list, or that is not used."""
+
 _SPREADSHEET_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!")
 _INVISIBLE = str.maketrans({"\xa0": " ", "\u202f": " ", "\u200b": None, "\u2060": None, "\ufeff": None})
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff]")
@@ -22,17 +26,6 @@ _UNIT = re.compile(r"\s*(s|secs?|seconds?)\.?$", re.IGNORECASE)
 _CLOCK = re.compile(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]\d(?:[.,]\d+)?)")
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([., '])\d{3}(?:\1\d{3})*(?:(?!\1)[.,](\d+))?")
-
-
-@dataclass(frozen=True)
-class ShownNumber:
-    """A spreadsheet's number with a format, such as 7 shown as 007."""
-
-    value: float
-    text: str
-
-    def __str__(self) -> str:
-        return self.text
 
 
 @dataclass(frozen=True)
@@ -45,12 +38,34 @@ class Unreadable:
         return ""
 
 
+@dataclass(frozen=True)
+class ShownNumber:
+    """A spreadsheet's number with a format, such as 7 shown as 007."""
+
+    value: float
+    text: str | Unreadable
+
+    def __str__(self) -> str:
+        return str(self.text)
+
+
+class BareNA(str):
+    """NA with no quotation marks round it, which is how R writes an empty cell."""
+
+
 def clean_text(text: str) -> str:
     """Without the differences that nobody can see: composed accents, plain spaces, none at the ends."""
     return (text if text.isascii() else unicodedata.normalize("NFC", text).translate(_INVISIBLE)).strip()
 
 
+def require_length(cell: Any, max_chars: int = MAX_TEXT_CHARS) -> None:
+    if isinstance(cell, str) and len(cell) > max_chars:
+        raise ValueError(f"has {len(cell):,} characters, over the limit of {max_chars:,}. Shorten it")
+
+
 def as_text(cell: Any) -> str:
+    cell = cell.text if isinstance(cell, ShownNumber) else cell
+    require_length(cell)
     if isinstance(cell, Unreadable):
         raise ValueError(cell.reason)
     if isinstance(cell, datetime.date | datetime.time | datetime.timedelta):
@@ -69,6 +84,7 @@ def as_text(cell: Any) -> str:
 
 def as_list(cell: Any) -> list[Any]:
     """A list, or one written out as JSON or Python."""
+    require_length(cell, MAX_CELL_CHARS)
     if isinstance(cell, str):
         try:
             cell = json.loads(cell)

@@ -13,6 +13,20 @@ from vlmx.benchmarks.tables.cells import DecimalMark, as_list, as_number, as_sec
 from vlmx.core.records import Clip, Interval, Item
 
 LETTERS = string.ascii_lowercase
+REQUIRED = ("video", "question")
+NUMBERS = ("start_s", "end_s", "clip_start_s", "clip_end_s", "fps")
+COLUMNS = (
+    *REQUIRED,
+    *NUMBERS,
+    "intervals_s",
+    "options",
+    "answer",
+    "answer_index",
+    "id",
+    "group",
+    "pair_id",
+    "subtitles",
+)
 _Value = TypeVar("_Value")
 
 
@@ -25,27 +39,29 @@ class RowReader:
     mark: DecimalMark | None
 
     def item(self, cells: Mapping[str, Any], number: int) -> Item:
-        written = _read(cells, "video", _local_path)
-        question = _read(cells, "question", as_text)
+        written = read_cell(cells, "video", _local_path)
+        question = read_cell(cells, "question", as_text)
         options = self._options(cells)
         if options and ("start_s" in cells or "end_s" in cells):
             raise ValueError("it has options and also start_s or end_s. For a window, use clip_start_s and clip_end_s")
-        if not options and "start_s" not in cells and "end_s" not in cells:
+        if not options and {"start_s", "end_s", "intervals_s"}.isdisjoint(cells):
             raise ValueError("it has no options (a list, or columns A, B, ...), and no start_s and end_s. Add either")
+        intervals_s: tuple[Interval, ...] = () if options else self._intervals(cells)
         path = _on_disk(self.folder, written)
         relative = Path(os.path.normpath(path))
         relative = relative.relative_to(self.folder) if relative.is_relative_to(self.folder) else Path(written)
         return Item(
-            item_id=_read(cells, "id", as_text) if "id" in cells else f"row-{number}",
+            item_id=read_cell(cells, "id", as_text) if "id" in cells else f"row-{number}",
             clip=self._clip(cells, path),
             question=question,
             options=_without_letters(options),
             answer_index=_answer_index(cells, options) if options else None,
-            interval_s=None if options else self._interval(cells),
-            group=_read(cells, "group", as_text) if "group" in cells else "all",
+            interval_s=None if options else intervals_s[0],
+            other_intervals_s=intervals_s[1:],
+            group=read_cell(cells, "group", as_text) if "group" in cells else "all",
             video_id=unicodedata.normalize("NFC", os.path.normpath(relative).replace("\\", "/")),
-            pair_id=_read(cells, "pair_id", as_text) if "pair_id" in cells else None,
-            extra={"subtitles": _read(cells, "subtitles", self._subtitles_file)} if "subtitles" in cells else {},
+            pair_id=read_cell(cells, "pair_id", as_text) if "pair_id" in cells else None,
+            extra={"subtitles": read_cell(cells, "subtitles", self._subtitles_file)} if "subtitles" in cells else {},
         )
 
     def _subtitles_file(self, cell: Any) -> str:
@@ -62,17 +78,33 @@ class RowReader:
         if "options" in cells and filled:
             raise ValueError("it has both options and columns A, B, ... Keep one of the two")
         if "options" in cells:
-            return _read(cells, "options", _as_options)
+            return read_cell(cells, "options", _as_options)
         last = LETTERS.index(filled[-1]) + 1 if filled else 0
-        return tuple(_read(cells, column, as_text) for column in LETTERS[:last])
+        return tuple(read_cell(cells, column, as_text) for column in LETTERS[:last])
 
     def _seconds(self, cells: Mapping[str, Any], column: str) -> float:
-        return _read(cells, column, lambda cell: as_seconds(cell, self.mark))
+        return read_cell(cells, column, lambda cell: as_seconds(cell, self.mark))
 
-    def _interval(self, cells: Mapping[str, Any]) -> Interval:
+    def _intervals(self, cells: Mapping[str, Any]) -> tuple[Interval, ...]:
+        if "intervals_s" in cells:
+            if "start_s" in cells or "end_s" in cells:
+                raise ValueError("it has both intervals_s and start_s or end_s. Keep one of the two")
+            return read_cell(cells, "intervals_s", self._as_intervals)
         start_s, end_s = self._seconds(cells, "start_s"), self._seconds(cells, "end_s")
         _require_order(start_s, end_s, "")
-        return start_s, end_s
+        return ((start_s, end_s),)
+
+    def _as_intervals(self, cell: Any) -> tuple[Interval, ...]:
+        try:
+            listed = as_list(cell)
+            pairs = listed if listed and isinstance(listed[0], list | tuple) else [listed]
+            ends = map(as_list, pairs)
+            intervals_s = tuple((as_seconds(start, self.mark), as_seconds(end, self.mark)) for start, end in ends)
+        except ValueError:
+            raise ValueError("is not a list of starts and ends. Write it like [[0, 16], [40, 52.5]]") from None
+        if any(end_s <= start_s for start_s, end_s in intervals_s):
+            raise ValueError("holds an end that is not after its start. Correct it")
+        return intervals_s
 
     def _clip(self, cells: Mapping[str, Any], path: Path) -> Clip:
         start_s, end_s = (self._seconds(cells, key) if key in cells else None for key in ("clip_start_s", "clip_end_s"))
@@ -80,13 +112,13 @@ class RowReader:
             _require_order(start_s or 0.0, end_s, "clip_")
         if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
             return Clip(path, start_s, end_s)
-        fps = _read(cells, "fps", lambda cell: as_number(cell, self.mark)) if "fps" in cells else 0
+        fps = read_cell(cells, "fps", lambda cell: as_number(cell, self.mark)) if "fps" in cells else 0
         if fps == 0:
             raise ValueError(f"{path.name} is a folder of pictures. Give its frame rate, above 0, in the column fps")
         return Clip(path, start_s, end_s, fps)
 
 
-def _read(cells: Mapping[str, Any], column: str, parse: Callable[[Any], _Value]) -> _Value:
+def read_cell(cells: Mapping[str, Any], column: str, parse: Callable[[Any], _Value]) -> _Value:
     name = column.upper() if len(column) == 1 else column
     if column not in cells:
         raise ValueError(f"{name} is missing or empty. Fill it in")
@@ -150,9 +182,9 @@ def _answer_index(cells: Mapping[str, Any], options: Sequence[str]) -> int:
         return first
 
     if "answer_index" not in cells:
-        return _read(cells, "answer", as_only_reading)
-    index = _read(cells, "answer_index", as_index)
-    if "answer" in cells and index not in _read(cells, "answer", lambda cell: _readings(cell, options)):
+        return read_cell(cells, "answer", as_only_reading)
+    index = read_cell(cells, "answer_index", as_index)
+    if "answer" in cells and index not in read_cell(cells, "answer", lambda cell: _readings(cell, options)):
         raise ValueError(f"answer_index {index}, counted from 0, is another option than answer. Correct one of them")
     return index
 
@@ -166,6 +198,11 @@ def _readings(cell: Any, options: Sequence[str]) -> set[int]:
     letter = re.fullmatch(r"\(?([a-z])[.)]?", unicodedata.normalize("NFKC", answer).lower())
     if letter and LETTERS.index(letter[1]) < len(options):
         readings.add(LETTERS.index(letter[1]))
+    if not readings and (both := re.fullmatch(r"\(?([A-Za-z])[.):] +(.+)", answer, re.DOTALL)):
+        index = LETTERS.index(both[1].lower())
+        if index >= len(options) or both[2].casefold() not in map(str.casefold, spellings[index][1]):
+            raise ValueError(f"has the letter {both[1].upper()}, but not that option's text. Correct one of them")
+        readings.add(index)
     if not readings:
         last = LETTERS[len(options) - 1].upper()
         raise ValueError(f"is neither a letter from A to {last} nor an option's text. For a position, use answer_index")

@@ -11,7 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from vlmx.benchmarks.tables.cells import clean_text
+from vlmx.benchmarks.tables.cells import MAX_CELL_CHARS, BareNA, clean_text
 from vlmx.benchmarks.tables.text_files import read_text, require_file, require_size
 from vlmx.core.errors import UsageError
 
@@ -19,7 +19,10 @@ MAX_TABLE_BYTES = 256_000_000
 MAX_TABLE_ROWS = 500_000
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".xlsx")
 _HEADER_WITHIN_ROWS = 50
+_MAX_KEYS = 4
 _SEPARATORS = ",\t;|"
+_BARE_NA = re.compile(r"(?<![^,\t;|\n]) *NA(?![^,\t;|\n])")
+_KEY = re.compile(r"key_\d")
 _NOT_SPACE = re.compile(r"\S")
 
 Line = tuple[str, Sequence[Any]]
@@ -32,6 +35,8 @@ class TableRow:
     """Such as `line 7`, for messages."""
     cells: dict[str, Any]
     """By column name, in lower case with underscores. Empty cells are left out."""
+    fault: str | None = None
+    """Why its cells cannot be trusted."""
 
 
 def read_table(path: Path, required: Sequence[str], encoding: str | None = None) -> list[TableRow]:
@@ -45,14 +50,14 @@ def read_table(path: Path, required: Sequence[str], encoding: str | None = None)
     else:
         text = read_text(path, MAX_TABLE_BYTES, encoding, "benchmark.encoding")
         found = _read_json(path, text, required) if "json" in suffix else _read_delimited(path, text, required)
-    rows = [row for row in found if row.cells]
+    rows = [row for row in found if row.cells or row.fault]
     if not rows:
         raise UsageError(f"{path} has no rows. Add one for each question.")
     return rows
 
 
 @lru_cache(maxsize=1024)
-def _column_name(heading: str) -> str:
+def column_name(heading: str) -> str:
     """`Clip start (s)` and `clipStartS` are both `clip_start_s`."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", clean_text(heading))
     return "_".join(re.findall(r"[^\W_]+", words.lower()))
@@ -63,7 +68,7 @@ def _is_empty(cell: Any) -> bool:
 
 
 def _is_header(cells: Sequence[Any], required: Sequence[str]) -> bool:
-    return set(required) <= {_column_name(cell) for cell in cells if isinstance(cell, str) and len(cell) < 20}
+    return set(required) <= {column_name(cell) for cell in cells if isinstance(cell, str) and len(cell) < 100}
 
 
 def _require_row_count(path: Path, count: int) -> None:
@@ -71,12 +76,12 @@ def _require_row_count(path: Path, count: int) -> None:
         raise UsageError(f"{path} has more than {MAX_TABLE_ROWS:,} rows, which is the limit. Split it.")
 
 
-def _row(path: Path, place: str, pairs: Iterable[tuple[Any, Any]]) -> TableRow:
+def _row(place: str, pairs: Iterable[tuple[Any, Any]]) -> TableRow:
     cells: dict[str, Any] = {}
     for heading, cell in pairs:
-        name = "" if heading is None else _column_name(str(heading))
+        name = "" if heading is None else column_name(str(heading))
         if name and not _is_empty(cell) and cells.setdefault(name, cell) != cell:
-            raise UsageError(f"{path}, {place}: two columns are named {name}, and they differ. Keep one.")
+            return TableRow(place, cells, f"two columns are named {name}, and they differ. Keep one")
     return TableRow(place, cells)
 
 
@@ -85,7 +90,10 @@ def _header_index(lines: Sequence[Line], required: Sequence[str]) -> int | None:
 
 
 def _no_header(path: Path, required: Sequence[str]) -> UsageError:
-    return UsageError(f"{path} has no header row with the columns {' and '.join(required)}. Add one above the rows.")
+    return UsageError(
+        f"{path} has no header row with the columns {' and '.join(required)}. Add one above the rows, "
+        "or give their names, as in 'benchmark.columns={video:clip,question:query}'."
+    )
 
 
 def _under_header(path: Path, lines: Sequence[Line], required: Sequence[str], is_text: bool) -> Iterator[TableRow]:
@@ -99,14 +107,15 @@ def _under_header(path: Path, lines: Sequence[Line], required: Sequence[str], is
     usual_width = max(len(header), min((len(cells) for _, cells in body), default=0) if len(body) > 1 else 0)
     for place, cells in body:
         if is_text and (len(cells) > usual_width or not all(map(_is_empty, cells[named_width:]))):
-            raise UsageError(
-                f"{path}, {place}: it has {len(cells)} cells for {named_width} columns. "
-                "Put quotation marks round any cell that holds the separator, such as a decimal comma."
+            fault = (
+                f"it has {len(cells)} cells for {named_width} columns. "
+                "Put quotation marks round any cell that holds the separator, such as a decimal comma"
             )
-        if _is_header(cells, required):  # as where two files were joined
+            yield TableRow(place, {}, fault)
+        elif _is_header(cells, required):  # as where two files were joined
             header = cells
         else:
-            yield _row(path, place, zip(header, cells, strict=False))
+            yield _row(place, zip(header, cells, strict=False))
 
 
 def _read_delimited(path: Path, text: str, required: Sequence[str]) -> Iterator[TableRow]:
@@ -116,20 +125,31 @@ def _read_delimited(path: Path, text: str, required: Sequence[str]) -> Iterator[
     if separator is None:
         raise _no_header(path, required)
     below_title = text.split("\n", skipped)[-1]
-    reader = csv.reader(io.StringIO(below_title), delimiter=separator, skipinitialspace=True, strict=True)
+    stream = io.StringIO(below_title)
+    reader = csv.reader(stream, delimiter=separator, skipinitialspace=True, strict=True)
     lines: list[Line] = []
-    line = skipped + 1
+    line, start = skipped + 1, 0
+    usual_limit = csv.field_size_limit(MAX_CELL_CHARS)
     try:
         for cells in reader:
             if "".join(cells).strip():
-                lines.append((f"line {line}", cells))
+                has_bare = "NA" in cells and _BARE_NA.search(below_title, start, stream.tell())
+                lines.append((f"line {line}", [BareNA(c) if c == "NA" else c for c in cells] if has_bare else cells))
                 _require_row_count(path, len(lines) - 1)
-            line = skipped + reader.line_num + 1
+            line, start = skipped + reader.line_num + 1, stream.tell()
     except csv.Error as error:
+        if "field limit" in str(error):
+            is_quoted = below_title.count("\n", start, stream.tell()) > 1
+            raise UsageError(
+                f"{path}, line {line}: a cell has more than {MAX_CELL_CHARS:,} characters, which is the limit. "
+                f"Shorten it{', or close its quotation marks' if is_quoted else ''}."
+            ) from error
         raise UsageError(
             f"{path}, line {line}: its quotation marks do not pair up ({error}). "
             'Put a cell that holds one in quotation marks, and double it: "a ""b"" c".'
         ) from error
+    finally:
+        csv.field_size_limit(usual_limit)
     return _under_header(path, lines, required, is_text=True)
 
 
@@ -142,7 +162,7 @@ class _Object(dict[str, Any]):
 
 
 def _read_json(path: Path, text: str, required: Sequence[str]) -> Iterator[TableRow]:
-    """One object a line, a list of objects, or an object that holds such a list."""
+    """One object a line, a list of objects, an object that holds such a list, or rows filed under keys."""
     _require_row_count(path, text.count(f'"{required[-1]}":'))  # far quicker than parsing, and seldom lower
     decoder = json.JSONDecoder(object_pairs_hook=_Object)
     records: list[tuple[str, Any]] = []
@@ -158,16 +178,32 @@ def _read_json(path: Path, text: str, required: Sequence[str]) -> Iterator[Table
             ) from error
         if isinstance(value, dict) and not _is_header(list(value), required):
             lists = [held for held in value.values() if isinstance(held, list) and held and isinstance(held[0], dict)]
-            value = lists[0] if len(lists) == 1 else value
+            is_wrapper = len(lists) == 1 and not any(_KEY.fullmatch(name) for name in required)
+            value = lists[0] if is_wrapper else list(_filed_rows(value, required[-1])) or value
         if isinstance(value, list):
             records += [(f"row {number}", row) for number, row in enumerate(value, len(records) + 1)]
         else:
             records.append((f"line {line}", value))
         _require_row_count(path, len(records))
     for where, record in records:
-        if not isinstance(record, _Object):
-            raise UsageError(f"{path}, {where}: it is not an object. Give each row {' and '.join(required)}.")
-        yield _row(path, where, record.pairs)
+        if isinstance(record, _Object):
+            yield _row(where, record.pairs)
+        else:
+            yield TableRow(where, {}, f"it is not an object. Give each row {' and '.join(required)}")
+
+
+def _filed_rows(index: Any, question: str, keys: tuple[str, ...] = ()) -> Iterator[Any]:
+    """The keys above a row become its columns `key_1`, `key_2`, ... It yields nothing for an object that is a row."""
+    if not keys and not all(isinstance(held, list | dict) for held in index.values()):
+        return
+    for key, held in index.pairs:
+        path = (*keys, key)
+        if isinstance(held, _Object) and len(path) < _MAX_KEYS and not _is_header(list(held), [question]):
+            yield from _filed_rows(held, question, path)
+            continue
+        above = [(f"key_{depth}", name) for depth, name in enumerate(path, 1)]
+        for row in held if isinstance(held, list) else [held]:
+            yield _Object([*above, *row.pairs]) if isinstance(row, _Object) else row
 
 
 def _read_parquet(path: Path) -> Iterator[TableRow]:
@@ -183,7 +219,7 @@ def _read_parquet(path: Path) -> Iterator[TableRow]:
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UsageError(f"{path} is not a readable Parquet file ({error}). Save it again.") from error
     for number, cells in enumerate(zip(*columns, strict=True), 1):
-        yield _row(path, f"row {number}", zip(table.column_names, cells, strict=True))
+        yield _row(f"row {number}", zip(table.column_names, cells, strict=True))
 
 
 def _read_workbook(path: Path, required: Sequence[str]) -> Iterator[TableRow]:

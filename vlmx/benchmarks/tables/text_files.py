@@ -1,26 +1,17 @@
 """Reading a text file in whatever encoding it was saved."""
 
-import codecs
 import logging
+import math
 import re
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from vlmx.core.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-_MARKS = (  # UTF-32 first, since its little-endian mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-# What other code pages, and damaged UTF-8, look like when read as Windows-1252.
-_NOT_WESTERN = re.compile(
-    rb"[\xc0-\xff]{3}|[\x80-\xff]{4}|[a-z][\xc0-\xd6\xd8-\xde]|[\xc2-\xdd][\x80-\xbf]|\xe2\x80|[a-zA-Z][\xa1-\xac\xb1\xb3"
-    rb"\xb6\xb9\xbc-\xbf][a-z]|[\x81-\x83\x86-\x8b\x8d-\x90\x98\x9a\x9b\x9d-\x9f\xa4\xa6\xa8\xaf\xb8\xd0\xde\xf0\xfe]"
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def require_file(path: Path, max_bytes: int) -> None:
@@ -44,12 +35,8 @@ def read_text(path: Path, max_bytes: int, encoding: str | None = None, encoding_
         data = path.read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    try:
-        text = data.decode(encoding or _encoding_of(data, path))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        option = f", or name its encoding, as in {encoding_key}={_guess(data)}" if encoding_key else ""
-        raise UsageError(f"{path}, line {line}: the text is not {error.encoding}. Save it as UTF-8{option}.") from error
+    advice = "Save it as UTF-8" + (f", or name its encoding, as in {encoding_key}=cp1251" if encoding_key else "")
+    text = _decoded_as(encoding, data, path, advice) if encoding else _decoded(data, path, advice)
     text = re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
@@ -57,27 +44,26 @@ def read_text(path: Path, max_bytes: int, encoding: str | None = None, encoding_
     return text
 
 
-def _encoding_of(data: bytes, path: Path) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if data[:2].count(0) == 1:
-        return "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        data.decode()
-    except UnicodeDecodeError as error:
-        if _NOT_WESTERN.search(data):
-            raise
-        sample = " ".join(data[max(error.start - 15, 0) : error.start + 15].decode("cp1252").split())
+def _decoded(data: bytes, path: Path, advice: str) -> str:
+    # The library ranks readings by how much they look like prose, which rows of prices and units do not. So none is
+    # refused for its looks, and only the first characters, mostly a header, are ranked. All must decode.
+    match = from_bytes(
+        data, steps=1, chunk_size=24, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise UsageError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. {advice}.")
+    text = str(match)
+    if match.encoding == "cp1252" and (unusual := re.search(r"[^\0-\x7f]", text)):
+        sample = " ".join(text[max(unusual.start() - 15, 0) : unusual.start() + 15].split())
         logger.warning(
-            '%s is not UTF-8, so it is read as Windows-1252. Check that this looks right: "%s"', path, sample
+            '%s is read as Windows-1252. Check that this looks right: "%s". If not: %s.', path, sample, advice
         )
-        return "cp1252"
-    return "utf-8"
+    return text
 
 
-def _guess(data: bytes) -> str:
-    from charset_normalizer import from_bytes
-
-    best = from_bytes(data[:1_000_000]).best()
-    return best.encoding if best else "cp1252"
+def _decoded_as(encoding: str, data: bytes, path: Path, advice: str) -> str:
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: the text is not {encoding}. {advice}.") from error

@@ -11,6 +11,7 @@ from typing import Any
 import openpyxl
 
 from vlmx.benchmarks.tables.cells import ShownNumber, Unreadable
+from vlmx.benchmarks.tables.number_formats import shown_text
 from vlmx.benchmarks.tables.text_files import require_size
 from vlmx.core.errors import UsageError
 
@@ -65,8 +66,9 @@ def _value(cell: Any) -> Any:
         hours = value.total_seconds() / 3600
         if "s" not in shown_as or hours >= 24 or (hours >= 1 and not re.search(r"h|\[", shown_as)):
             return Unreadable(f"is held as {value} (h:mm:ss), which may not be meant. Write seconds, or all of 0:01:05")
-    elif type(value) in (int, float) and (digits := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", shown_as)):
-        decimals, percent = len(digits[2] or ""), digits[3]
-        width = len(shown_as) - len(percent)
-        return ShownNumber(value, f"{value * (100 if percent else 1):0{width}.{decimals}f}{percent}")
+    elif type(value) in (int, float) and shown_as not in ("general", "@"):
+        unknown = (
+            f"(cell {cell.coordinate}) has the number format {cell.number_format}. Type it as text, as it is shown"
+        )
+        return ShownNumber(value, shown_text(value, cell.number_format) or Unreadable(unknown))
     return value

@@ -30,6 +30,8 @@ class RunRecord:
     footage_digest: str | None = None
     """Of the sizes of all the shards' videos, for `merge`."""
     notes: tuple[str, ...] = ()
+    rows_left_out: tuple[str, ...] = ()
+    """Each faulty row of the benchmark's table, with its place and its fault."""
     manifest: Mapping[str, Any] | None = None
     sweep: Mapping[str, Any] | None = None
     later_environments: tuple[Mapping[str, Any], ...] = ()
@@ -64,7 +66,7 @@ class RunRecord:
         if (version := values.pop("format_version")) > FORMAT_VERSION:
             raise UsageError(f"{source} has format version {version}, which is newer than this vlmx. Upgrade vlmx.")
         benchmark = values["benchmark"] | {"full_groups": tuple(values["benchmark"]["full_groups"])}
-        sequences = {name: tuple(values[name]) for name in ("notes", "later_environments")}
+        sequences = {name: tuple(values.get(name, ())) for name in ("notes", "rows_left_out", "later_environments")}
         values |= sequences | {"benchmark": BenchmarkInfo(**benchmark)}
         return cls(**values)
 

@@ -41,6 +41,7 @@ def unscored_row(
         "options": list(item.options),
         "answer_index": item.answer_index,
         "answer_interval_s": item.interval_s and list(item.interval_s),
+        **({"other_intervals_s": list(map(list, item.other_intervals_s))} if item.other_intervals_s else {}),
         **item_fields(item),
         "video_bytes": video_bytes(item.clip.path),
         **(video_content(item.clip.path) if outcome.error is None and not is_imported else {}),
