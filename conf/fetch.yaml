@@ -32,3 +32,4 @@ urls:
   grasp: null
   clevrer: null
   star: null
+  charades: null

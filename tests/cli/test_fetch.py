@@ -128,3 +128,13 @@ def test_from_nothing_to_a_score_and_a_submission(call, fetch, tiny_model, name,
     else:
         assert status == 0 and "not comparable" in out
         assert Path("run", submission).read_text().strip().endswith(("}", "]"))
+
+
+def test_charades_takes_its_table_from_the_hub_and_only_its_videos_from_the_zip(fetch, hub):
+    row = {"video": "AB123.mp4", "caption": "a person sits.", "timestamp": [1.0, 2.0]}
+    hub.repos["lmms-lab/charades_sta"] = {"data/test-00000-of-00001.parquet": miniatures.parquet([row])}
+    hub.web["charades"] = miniatures.zipped({f"Charades_v1_480/{name}.mp4": video(1) for name in ("AB123", "CD456")})
+    keys = ["benchmark=charades_sta", f"urls.charades={hub.web_url('charades')}"]
+    assert "accept_licences=[charades]" in fetch(*keys).err
+    assert fetch(*keys, "accept_licences=[charades]").status == 0
+    assert videos("charades_sta/videos") == ["AB123.mp4"]
