@@ -1,9 +1,12 @@
-"""A 12-cell planner sweep on SmolVLM2: cold, again, against one cold cell, and against a stock loop run once a cell.
+"""Planner sweeps from an empty store, each a whole process with MLflow.
 
-Each is a whole process, MLflow included. The stock loop does the same work in every cell, so unless --stock-cells
-says otherwise it is timed once and multiplied.
+speed   12 cells on SmolVLM2 with a store of 1 MB, against a stock loop run once a cell. That loop does the same work in
+        every cell, so unless --stock-cells says otherwise it is timed once and multiplied.
+again   The same 12 cells twice, with room in the store.
+memory  Peak memory at 100 cells against 10, on a tiny model, whose weights cannot hide the growth.
 """
 
+import argparse
 import json
 import os
 import statistics
@@ -11,7 +14,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from workload import describe_stages, footage_questions, parser_for, run_timed, run_vlmx, stage_seconds, write_table
+from workload import (
+    describe_stages,
+    footage_questions,
+    parser_for,
+    run_timed,
+    run_vlmx,
+    stage_seconds,
+    tiny_qwen,
+    write_table,
+)
 
 import vlmx
 
@@ -19,39 +31,63 @@ GRID = ("-m", "planner.refresh_interval=0,2,4", "planner.shifted_threshold=4,8,1
 CELLS = 12
 
 
+def cells_of(folder: Path) -> list[vlmx.Run]:
+    return [vlmx.load_run(cell) for cell in sorted(folder.glob("planner*"))]
+
+
+def describe_sharing(runs: list[vlmx.Run]) -> str:
+    rows = [row for run in runs for row in run.rows()]
+    frames = {(row["video_id"], time_s) for row in rows for time_s in row["frame_times_s"]}
+    plans = {(row["video_id"], row["plan"]["fresh_bits"]) for row in rows}
+    encoded = sum(run.metrics["frames_encoded"] for run in runs)
+    return f"{len(runs)} cells, {len(plans)} distinct plans, {encoded:.0f} frames encoded of {len(frames)} shown"
+
+
+def speed(work: Path, table: Path, arguments: argparse.Namespace) -> None:
+    cold = run_vlmx(work, table, *GRID, "feature_cache_max_gb=0.001", "output_dir=sweep")
+    stock = [sys.executable, str(Path(__file__).absolute().with_name("stock_loop.py")), str(table), "replies.json"]
+    loops, runs = [run_timed(stock, work) for _ in range(arguments.stock_cells)], cells_of(work / "sweep")
+    expected = json.loads((work / "replies.json").read_text())
+    if any({row["item_id"]: row["dense"]["text"] for row in run.rows()} != expected for run in runs):
+        raise SystemExit("The dense replies differ from the stock loop's.")
+    print(f"{describe_sharing(runs)}; the dense replies are the stock loop's")
+    print(f"The sweep: {describe_stages(stage_seconds(runs), cold.seconds)}")
+    for clock in ("seconds", "cpu_seconds"):
+        ours, theirs = getattr(cold, clock), CELLS * statistics.mean(getattr(loop, clock) for loop in loops)
+        print(f"In {clock}: the sweep {ours:.0f}, a stock loop once a cell {theirs:.0f}: {theirs / ours:.1f}x")
+
+
+def again(work: Path, table: Path, _: argparse.Namespace) -> None:
+    cold, warm = (run_vlmx(work, table, *GRID, f"output_dir={name}") for name in ("cold", "warm"))
+    first, second = (
+        [row["prediction"]["text"] for run in cells_of(work / name) for row in run.rows()] for name in ("cold", "warm")
+    )
+    if "Loading" in warm.output or first != second:
+        raise SystemExit("The second sweep loaded weights, or gave other replies.")
+    print(f"Cold {cold.seconds:.0f} s, again {warm.seconds:.1f} s: {cold.seconds / warm.seconds:.1f}x; same replies")
+
+
+def memory(work: Path, table: Path, _: argparse.Namespace) -> None:
+    common, peaks = [f"model.name={tiny_qwen(work / 'model')}", "max_tokens=2", "feature_cache_max_gb=0.001"], []
+    for count in (10, 100):
+        swept = ["-m", f"planner.fresh_share=range(0.005,1,{1 / count})", "output_dir=sweep"]
+        peaks.append(run_vlmx(work / str(count), table, *common, *swept).peak_memory)
+        print(describe_sharing(cells_of(work / f"{count}/sweep")))
+    print(f"Peak memory at 100 cells: {peaks[1] / peaks[0]:.2f}x that at 10")
+
+
 def main() -> None:
-    parser = parser_for(__doc__)
+    parts, parser = {part.__name__: part for part in (speed, again, memory)}, parser_for(__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--videos", nargs="+", default=["vtest.avi", "bigbuckbunny.mp4"])
     parser.add_argument("--stock-cells", type=int, default=1)
     arguments = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the stock loop runs on the CPU
     with tempfile.TemporaryDirectory() as temporary:
-        work = Path(temporary)
-        table = write_table(work / "questions.jsonl", footage_questions(arguments.footage_dir, arguments.videos, 3))
-        one = run_vlmx(work / "one", table)
-        cold = run_vlmx(work / "sweep", table, *GRID, "output_dir=cold")
-        stored = sorted((work / "sweep/outputs/cache").glob("*/*/??/*"))
-        warm = run_vlmx(work / "sweep", table, *GRID, "output_dir=warm")
-        if "Loading" in warm.output or stored != sorted((work / "sweep/outputs/cache").glob("*/*/??/*")):
-            raise SystemExit("The second sweep loaded weights or computed something.")
-        stock = [sys.executable, str(Path(__file__).absolute().with_name("stock_loop.py")), str(table), "replies.json"]
-        stock_s = CELLS * statistics.mean(run_timed(stock, work).seconds for _ in range(arguments.stock_cells))
-
-        expected = json.loads((work / "replies.json").read_text())
-        runs = [vlmx.load_run(folder) for folder in (work / "sweep/cold").glob("planner*")]
-        for run in runs:
-            again = vlmx.load_run(work / "sweep/warm" / run.path.name)
-            if {row["item_id"]: row["dense"]["text"] for row in run.rows()} != expected:
-                raise SystemExit(f"{run.path.name}: the dense replies differ from the stock loop's.")
-            if [row["prediction"]["text"] for row in run.rows()] != [row["prediction"]["text"] for row in again.rows()]:
-                raise SystemExit(f"{run.path.name}: the second sweep's replies differ from the first's.")
-        plans = {(row["video_id"], row["plan"]["fresh_bits"]) for run in runs for row in run.rows()}
-        scorings = sum(path.parts[-3] == "scores" for path in stored)
-    print(f"{len(arguments.videos)} clips, {len(plans)} distinct plans, block scores computed {scorings} times")
-    print(f"Cold sweep: {cold.seconds:.0f} s ({describe_stages(stage_seconds(runs), cold.seconds)})")
-    print(f"Stock loop once a cell: {stock_s:.0f} s, {stock_s / cold.seconds:.1f}x the sweep; same dense replies")
-    print(f"One cold cell: {one.seconds:.0f} s; the sweep takes {cold.seconds / one.seconds:.2f}x that")
-    print(f"The sweep again: {warm.seconds:.1f} s, {cold.seconds / warm.seconds:.1f}x faster; same replies")
+        questions = footage_questions(arguments.footage_dir, arguments.videos, 3)
+        table = write_table(Path(temporary, "questions.jsonl"), questions)
+        for name in arguments.parts:
+            parts[name](Path(temporary, name), table, arguments)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ class Cost(NamedTuple):
     peak_memory: int
     """Of the largest process, in the system's unit."""
     output: str
+    cpu_seconds: float
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
@@ -68,7 +69,7 @@ def run_timed(command: Sequence[str], folder: Path, environment: Mapping[str, st
         printed = output.read()
     if status:
         raise SystemExit(f"{' '.join(command)} failed:\n{printed[-3000:]}")
-    return Cost(seconds, usage.ru_maxrss, printed)
+    return Cost(seconds, usage.ru_maxrss, printed, usage.ru_utime + usage.ru_stime)
 
 
 def stage_seconds(runs: Iterable[Any]) -> dict[str, float]:

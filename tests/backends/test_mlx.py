@@ -4,7 +4,6 @@ import json
 import pkgutil
 import shutil
 import threading
-from dataclasses import replace
 from functools import cache, partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import vlmx
@@ -20,7 +20,6 @@ from tests.support.tiny_mlx import convert
 from vlmx.backends.clips import ClipReader
 from vlmx.backends.mlx import loading
 from vlmx.backends.mlx.backend import MlxModel
-from vlmx.backends.stages import encode
 from vlmx.store.disk import Store
 from vlmx.video.sampler import Sampler
 from vlmx.video.write import write_video
@@ -146,14 +145,22 @@ def test_identity_allows_for_rounding_and_sees_wrong_features(tiny, clip, tmp_pa
     assert "logits differ" in run()[ONE[0]].warnings[0]
 
 
+class Half(vlmx.Reducer):
+    def keep(self, visual):
+        assert torch.is_tensor(visual.embeddings)
+        kept = np.random.default_rng(0).random(visual.kept.shape) < 0.5
+        kept[-1, -1] = False
+        return kept
+
+
 @pytest.mark.parametrize("family", QWENS)
-def test_reused_and_dropped_tokens_are_read_as_a_plain_call_reads_them(tiny, clip, tmp_path, monkeypatch, family):
-    kept, visual = np.random.default_rng(0).random((3, 4, 4)) < 0.5, encode._visual
-    kept[-1, -1] = False
-    monkeypatch.setattr(encode, "_visual", lambda *arguments: replace(visual(*arguments), kept=kept))
+@pytest.mark.parametrize("method", [{"cache_mode": "default", "reducer": Half()}, {"cache_mode": "pruned"}])
+def test_reused_and_dropped_tokens_are_read_as_a_plain_call_reads_them(tiny, clip, tmp_path, family, method):
     settings = {"frame_count": 3, "frame_size": SIZES[family], "dense_reference": False, "questions": ONE}
-    ours, outcomes = logprobs_of(MlxModel(tiny(family)), clip, tmp_path, **settings)
+    ours, outcomes = logprobs_of(MlxModel(tiny(family)), clip, tmp_path, **settings, **method)
     fresh = outcomes[ONE[0]].reuse.fresh.reshape(3, 16)
+    kept = np.random.default_rng(0).random((3, 4, 4)) < 0.5 if "reducer" in method else fresh
+    kept[-1, -1] &= "reducer" not in method
     assert not fresh.all() and outcomes[ONE[0]].prediction.visual_tokens == kept.sum()
 
     mlx_vlm, model, processor = library(tiny(family))

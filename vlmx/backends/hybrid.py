@@ -21,7 +21,7 @@ class Hybrid(Backend):
 
     def __init__(self, retriever: Retriever, vlm: Backend, *, fallback: bool = False) -> None:
         if isinstance(vlm, Retriever | Hybrid):
-            raise UsageError("model.vlm must be a model that reads frames: a local one, or vllm.")
+            raise UsageError("model.vlm must be a model that reads frames: a local one, vllm or openai.")
         self._retriever, self._vlm, self._fallback = retriever, vlm, fallback
         self._clips_at_once = 1
         self._turns = threading.Semaphore()

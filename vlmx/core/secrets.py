@@ -4,9 +4,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+SECRET_NAME = (
+    r"(?i:[\w-]*(?:(?:api|access|secret)[-_]?key|secret)|(?:(?:api|access|auth|bearer|hf|session)[-_]?)?token"
+    r"|[\w-]*(?:password|authorization)[\w-]*)"
+)
+
 
 def without_secrets(text: str) -> str:
-    """Masks a URI's password and query, and a key typed where the name of a variable belongs."""
+    """Masks a URI's password and query, a key typed where the name of a variable belongs, and one in `extra_body`."""
+    if "extra_body" in text:
+        value = r"""(?:"[^"]*"|'[^']*'|[^\s,}]+)"""
+        text = re.sub(rf"""((?<![\w-]){SECRET_NAME}["']?(?:=|: ?)){value}""", r"\1'***'", text)
     text = re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
     text = re.sub(r"(https?://[^\s?]*\?)[^\s'\"]+", r"\1***", text)
     return re.sub(r"(api_key(?:_env)?(?:=|: ))(?![A-Z_][A-Z0-9_]*(?:\s|$)|null\b)\S+", r"\1'***'", text)
@@ -16,6 +24,8 @@ def for_the_record(values: Mapping[str, Any]) -> dict[str, Any]:
     """A config as it is saved and logged."""
 
     def safe(key: str, value: Any) -> Any:
+        if key == "extra_body" and without_secrets(f"{key}={value}") != f"{key}={value}":
+            return "***"
         if isinstance(value, Mapping):
             return for_the_record(value)
         return without_secrets(f"{key}={value}").removeprefix(f"{key}=") if isinstance(value, str) else value

@@ -49,11 +49,11 @@ class BlockPlanner(Planner):
                 raise UsageError(f"{key}={value} is out of range. Give a value of 1 or more, or null for none.")
         if self.fresh_share is not None:
             require_range("planner.fresh_share", self.fresh_share, 0, 1)
-            for name in ("reuse_classes", "max_age", "sticky_window", "refresh_interval", "reference"):
-                if getattr(self, name) not in (getattr(BlockPlanner, name), list(BlockPlanner.reuse_classes)):
+            for key in ("reuse_classes", "max_age", "sticky_window", "refresh_interval", "reference"):
+                if getattr(self, key) not in (getattr(BlockPlanner, key), list(BlockPlanner.reuse_classes)):
                     raise UsageError(
-                        f"planner.fresh_share fixes how many blocks are fresh, and planner.{name} would change that. "
-                        f"Leave {name} at its default, or set planner.fresh_share=null."
+                        f"planner.fresh_share fixes how many blocks are fresh, and planner.{key} would change that. "
+                        f"Leave {key} at its default, or set planner.fresh_share=null."
                     )
         if self.static_threshold > self.shifted_threshold:
             raise UsageError(

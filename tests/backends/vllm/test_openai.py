@@ -259,3 +259,10 @@ def test_a_long_retry_after_is_announced_once_and_holds_every_request(api, monke
         connection.call(api.url, {})
         connection.call(api.url, {})
     assert waits_s == pytest.approx([900] * 3, abs=20) and caplog.text.count("Retry-After") == 1
+
+
+@pytest.mark.parametrize("given", [f"+model.extra_body.token={KEY}", f"model.extra_body={{auth:{{api-key:{KEY}}}}}"])
+def test_a_secret_in_a_refused_extra_body_reaches_no_file(run, tmp_path, given):
+    refused = run("-m", given, "seed=0,1", "logger=mlflow")
+    assert refused.status == 2 and (tmp_path / "outputs/mlflow.db").exists()
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]

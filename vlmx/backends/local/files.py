@@ -37,7 +37,7 @@ class ModelFiles:
             return None
         kind = saved.get("bnb_4bit_quant_type") if saved.get("load_in_4bit") else None
         bits = 8 if saved.get("load_in_8bit") else saved.get("bits")
-        return " ".join(filter(None, (saved.get("quant_method"), kind or (bits and f"int{bits}"))))
+        return " ".join(filter(None, (saved.get("quant_method"), kind or (f"int{bits}" if bits else None))))
 
     def require_unchanged(self, *, is_loaded: bool = True) -> None:
         self.base.watch.require_unchanged(is_loaded=is_loaded)

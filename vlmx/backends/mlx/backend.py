@@ -13,7 +13,7 @@ from vlmx.backends.local.files import ADAPTER_CONFIG
 from vlmx.backends.local.model import InputFormat
 from vlmx.backends.mlx.files import refuse_adapter
 from vlmx.backends.mlx.model import MlxPlacement
-from vlmx.backends.modes import described_sizing, mode_notes, refuse_conflicts
+from vlmx.backends.modes import default_mode, described_sizing, mode_notes, refuse_conflicts
 from vlmx.backends.pipeline import PipelineBackend
 from vlmx.backends.stages.model import Batching, Setup
 from vlmx.core.checks import require_choice
@@ -30,10 +30,13 @@ Input = Literal["images", "video"]
 _TAKEN_APART = ("qwen2_5_vl", "qwen3_vl")
 _FRAME_SIZE = 448  # for a tower that names no size of its own
 _VISUAL_TOKENS_A_BATCH = 2**14
+_DENSE_TOWER = "With model=mlx the tower stays dense, so cache_mode=pruned saves only the prefill."
 
 
 class MlxModel(PipelineBackend):
     """Qwen2.5-VL and Qwen3-VL are taken apart. Any other model of mlx-vlm runs whole, a question at a time."""
+
+    shares_passes = True
 
     def __init__(
         self, name: Vouched[str], *, revision: str | None = None, input: Input = "images", thinking: bool = False
@@ -57,6 +60,8 @@ class MlxModel(PipelineBackend):
         family = family_of(checkpoint) if model_type in _TAKEN_APART else None
         settings = replace(settings, cache_mode=(mode := self._mode(settings, planner, checkpoint, family)))
         refuse_conflicts(settings, thinking=self._thinking)
+        if settings.is_timed:
+            store = Store(None)  # its times are the result, so nothing may be replayed
         as_video = self._input == "video"
         format = InputFormat(
             block_px=family.block_px if family else 1,
@@ -89,8 +94,12 @@ class MlxModel(PipelineBackend):
                 "device": f"mlx {placement.device}",
                 "preprocessing": described_sizing(sampler, settings) | asdict(format),
             },
-            environment={"model": checkpoint.source, "device_name": mx.device_info().get("device_name")},
-            notes=tuple(mode_notes(settings, planner, thinking=self._thinking)),
+            environment={
+                "model": checkpoint.source,
+                "device_name": mx.device_info().get("device_name"),
+                "timed": settings.is_timed,
+            },
+            notes=(*mode_notes(settings, planner, thinking=self._thinking), *[_DENSE_TOWER] * (mode == "pruned")),
             applies_control=True,
         )
 
@@ -106,7 +115,9 @@ class MlxModel(PipelineBackend):
         self, settings: Settings, planner: Planner | None, checkpoint: Checkpoint, family: Family | None
     ) -> CacheMode:
         plans = family is not None or planner is not None or settings.control == "random_reuse"
-        mode = settings.cache_mode or ("default" if plans else "dense")
+        mode = settings.cache_mode or (default_mode(settings) if plans else "dense")
+        if family is None and settings.reducer is not None:
+            raise UsageError("With model=mlx, a reducer needs Qwen2.5-VL or Qwen3-VL. Use reducer=none.")
         if family is None and (mode != "dense" or self._input == "video"):
             asked = "model.input=video" if mode == "dense" else f"cache_mode={mode}"
             raise UsageError(
@@ -115,7 +126,7 @@ class MlxModel(PipelineBackend):
             )
         if mode == "sparse":
             raise UsageError(
-                "cache_mode=sparse needs a tower that can skip blocks, which model=mlx has not. Use cache_mode=default."
+                "cache_mode=sparse needs a tower that can skip blocks, which model=mlx has not. Use cache_mode=pruned."
             )
         return mode
 

@@ -6,6 +6,7 @@ from typing import cast
 
 import mlx.core as mx
 import numpy as np
+import torch
 from PIL import Image
 
 from vlmx.backends.mlx.model import MlxPlacement
@@ -15,6 +16,7 @@ from vlmx.backends.stages.model import Step
 class MlxEncoder:
     """A pass is one step, which bounds its memory and makes its rounding its own. Every block of it is computed."""
 
+    skips_blocks = False
     keeps_clips_apart = False
 
     def __init__(self, placement: MlxPlacement) -> None:
@@ -48,6 +50,9 @@ class MlxEncoder:
         arrays = cast("dict[str, mx.array]", mx.load(io.BytesIO(saved), format="safetensors"))
         mx.eval(arrays)
         return arrays["features"]
+
+    def as_torch(self, features: mx.array) -> torch.Tensor:
+        return torch.from_numpy(np.array(features.astype(mx.float32)))  # numpy has no bfloat16
 
     def _features(self, step: Step) -> mx.array:
         loaded = self._placement.loaded()

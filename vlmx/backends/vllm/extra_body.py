@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from vlmx.core.errors import UsageError
-from vlmx.core.secrets import without_secrets
+from vlmx.core.secrets import SECRET_NAME, without_secrets
 
 _SAMPLING = {name: name for name in ("temperature", "top_p", "presence_penalty", "seed")}
 _SET_BY = {
@@ -17,10 +17,6 @@ _SET_BY = {
     **dict.fromkeys(("logprobs", "top_logprobs"), "answer_mode"),
     "do_sample": "temperature",
 }
-_SECRET_NAME = re.compile(
-    r"(api|access|secret)[-_]?key$|^((api|access|auth|bearer|hf|session)[-_]?)?token$|secret$|password|authorization",
-    re.IGNORECASE,
-)
 
 
 def checked_extra_body(extra_body: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -31,7 +27,7 @@ def checked_extra_body(extra_body: Mapping[str, Any] | None) -> dict[str, Any]:
         raise UsageError("model.extra_body is not a JSON object. Give one such as {reasoning_effort: low}.") from None
     for path, value in _entries(fields):
         name, key = path[-1], ".".join(("model.extra_body", *path))
-        if _SECRET_NAME.search(name) or (isinstance(value, str) and without_secrets(value) != value):
+        if re.fullmatch(SECRET_NAME, name) or (isinstance(value, str) and without_secrets(value) != value):
             raise UsageError(
                 f"{key} looks like a secret, and model.extra_body is saved with the run. "
                 "Put the key in an environment variable, and name that in model.api_key_env."
