@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import subprocess
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,7 @@ def _installed_commit() -> str | None:
     return commit
 
 
+@cache
 def _version(name: str) -> str | None:
     try:
         return metadata.version(name)

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -19,7 +19,11 @@ from vlmx.core.errors import UsageError
 from vlmx.core.records import Prompt
 
 # The shapes in which models take [frames, tokens, width] features back.
-_FORMS = {"stacked": lambda features: features, "listed": list, "joined": lambda features: features.flatten(0, 1)[None]}
+_FORMS: dict[str, Callable[[torch.Tensor], Any]] = {
+    "stacked": lambda features: features,
+    "listed": list,
+    "joined": lambda features: features.flatten(0, 1)[None],
+}
 _RESAMPLERS = ("perceiver", "qformer", "resampler")  # their tokens are no places in the picture
 
 
