@@ -68,7 +68,7 @@ def _fresh(
         fresh = scatter_at_random(fresh, shown.boxes, encoder.block_px, encoder.frames_per_step, rng)
     if settings.cache_mode == "pruned":  # padding is shown once
         touched = touching_picture(shown.boxes, shape[1:], encoder.block_px)
-        fresh[1:] &= touched[shown.steps(encoder.frames_per_step)].any(axis=1)[1:]
+        fresh[1:] &= np.asarray(touched[shown.steps(encoder.frames_per_step)].any(axis=1))[1:]
     return fresh
 
 
