@@ -37,8 +37,10 @@ def family(uri, experiment="vlmx"):
     client = MlflowClient(uri)
     runs = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
     (parent,) = (run for run in runs if "mlflow.parentRunId" not in run.data.tags)
-    children = {r.info.run_name: r for r in runs if r.data.tags.get("mlflow.parentRunId") == parent.info.run_id}
-    assert len(children) == len(runs) - 1
+    children = {
+        r.data.tags["vlmx.name"]: r for r in runs if r.data.tags.get("mlflow.parentRunId") == parent.info.run_id
+    }
+    assert len(children) == len({child.info.run_name for child in children.values()}) == len(runs) - 1
     return parent, children
 
 
@@ -64,6 +66,7 @@ def test_a_planner_sweep_is_one_parent_and_loads_the_model_once(
     assert parent.info.status == "FINISHED" and len(children) == 4
     assert all(name in done.out for name in children)
     cell = children["planner.refresh_interval=2 cache_mode=default"]
+    assert cell.info.run_name == "2, default (planner.refresh_interval=2 cache_mode=default)"
     summary = summary_of(tmp_path / "sweep/planner.refresh_interval-2__cache_mode-default")
     assert cell.data.metrics == {name: value for name, value in summary["metrics"].items() if value is not None}
     assert (cell.data.params["planner.refresh_interval"], cell.data.metrics["feature_cache_hits"]) == ("2", 3)

@@ -30,6 +30,7 @@ from vlmx.core.secrets import without_secrets
 if TYPE_CHECKING:
     from vlmx.cli.cells import ComposedCell
     from vlmx.cli.run import JobResult
+    from vlmx.tracking.live import Live
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class _Launch:
     config_loader: Any = None
     cells: list["ComposedCell"] = field(default_factory=list)
     results: list["JobResult"] = field(default_factory=list)
+    live: list["Live"] = field(default_factory=list)
 
 
 _launch: ContextVar[_Launch] = ContextVar("launch")
@@ -123,7 +125,7 @@ def run_jobs(compose_and_call: Callable[[Any], Callable[[], None]], arguments: S
         folder = Path(launch.config.hydra.sweep.dir)
         results = launch.results or reported(folder)
         statuses = {result.status for result in results}
-        _close_sweep(launch, "FINISHED" if statuses == {0} else "FAILED")
+        _close_sweep(launch, None)
         print_results(results, folder, _resume_command(launch.config, arguments))
         return 2 if statuses == {2} else int(statuses != {0})
 
@@ -141,14 +143,24 @@ def _start(launch: _Launch) -> None:
         return
     from hydra.core.utils import env_override
 
-    from vlmx.cli.run import execute
+    from vlmx.cli.run import by_tracker, execute, failure_of
     from vlmx.runs.progress import Progress
+    from vlmx.tracking.live import Live
 
+    for tracker, cells in by_tracker(launch.cells):
+        folder = Path(launch.config.hydra.sweep.dir) if launch.sweep else cells[0].folder
+        launch.live.append(Live(tracker, [cell.folder for cell in cells], launch.sweep, folder))
+        launch.held.callback(launch.live[-1].close)
     if launch.sweep is not None:
         _start_sweep(launch, launch.config, launch.sweep)
         return
     with closing(Progress(1)) as progress, env_override(dict(launch.cells[0].environment)):
         launch.results += execute(launch.cells, None, progress)
+    for live in launch.live:
+        live.stop()
+        if live.has_shown and (error := launch.results[0].error) is not None:
+            with suppress(VlmxError):  # the run's own failure is the one to report
+                live.tracker.log_failures([failure_of(launch.cells[0], error)], None)
 
 
 def _start_sweep(launch: _Launch, config: DictConfig, sweep: dict[str, Any]) -> None:
@@ -158,8 +170,10 @@ def _start_sweep(launch: _Launch, config: DictConfig, sweep: dict[str, Any]) -> 
 
     from vlmx.cli.cells import passes
     from vlmx.cli.jobs import Jobs
+    from vlmx.runs.folder.sweep import note_cells
 
     folder, found = Path(config.hydra.sweep.dir), passes(launch.cells)
+    note_cells(folder, sweep, (cell.folder for cell in launch.cells))
     by_job = [found] if launch.launcher == _IN_THIS_PROCESS else [[cells] for cells in found]
     with open_dict(config):
         config.hydra.launcher = launch.launcher_config
@@ -180,7 +194,7 @@ def _start_sweep(launch: _Launch, config: DictConfig, sweep: dict[str, Any]) -> 
     jobs = Jobs(
         passes_by_job=by_job,
         folders=list(dict.fromkeys(cell.folder for cell in launch.cells)),
-        sweep=sweep,
+        sweep={**sweep, "may_outlive_launcher": not is_here and launch.launcher != _IN_THIS_PROCESS},
         sweep_folder=folder,
         working_folder=Path.cwd(),
         parent_id=os.getpid() if is_here else None,
@@ -191,8 +205,8 @@ def _start_sweep(launch: _Launch, config: DictConfig, sweep: dict[str, Any]) -> 
         _ = ended.return_value  # raises what the job raised
 
 
-def _close_sweep(launch: _Launch, status: str) -> None:
-    from vlmx.cli.config import build_logger
+def _close_sweep(launch: _Launch, status: str | None) -> None:
+    """`status` is for a sweep that was cut short."""
     from vlmx.cli.jobs import reported
     from vlmx.runs.folder.sweep import cell_folders, close_abandoned
 
@@ -203,14 +217,17 @@ def _close_sweep(launch: _Launch, status: str) -> None:
     # joblib kills its workers outright, so they cannot close their own runs.
     has_reported = {Path(result.folder) for result in results}
     abandoned = close_abandoned(folder, has_reported) if "joblib" in launch.launcher else []
-    if abandoned or any(result.tracking_uri for result in results) or (status == "KILLED" and cell_folders(folder)):
-        try:
-            if (tracker := build_logger(launch.cells[0].values.get("logger"))) is not None:
-                for run in abandoned:
-                    tracker.log_run(run)
-                tracker.update_sweep(launch.sweep, folder, status=status)
-        except VlmxError as error:
-            logger.warning("%s", error)
+    for live in launch.live:
+        live.stop()
+        tracker = live.tracker
+        was_reached = any(result.tracking_uri == tracker.tracking_uri for result in results)
+        if abandoned or was_reached or (status is not None and (live.has_shown or cell_folders(folder))):
+            try:
+                if own := [run for run in abandoned if live.watches(run.path)]:
+                    tracker.log_runs(own, sums_up=False)
+                tracker.close_sweep(launch.sweep, folder, status)
+            except VlmxError as error:
+                logger.warning("%s", error)
 
 
 def _hide_secrets(hydras_record: Path) -> None:

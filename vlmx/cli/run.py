@@ -3,6 +3,7 @@
 import logging
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,12 @@ from vlmx.cli.terminal import command
 from vlmx.core.errors import UsageError, VlmxError
 from vlmx.core.secrets import for_the_record
 from vlmx.runs.evaluate import Job
-from vlmx.runs.folder.files import RECORD, Run, load_run, read_record
+from vlmx.runs.folder.files import RECORD, Run, load_run
 from vlmx.runs.loop import ERROR_STREAK
 from vlmx.runs.progress import Progress
 from vlmx.runs.together import run_together
-from vlmx.tracking.mlflow_logger import TrackingError
+from vlmx.tracking.mlflow_logger import MlflowLogger, TrackingError
+from vlmx.tracking.run_entry import Failure
 
 logger = logging.getLogger(__name__)
 
@@ -47,12 +49,31 @@ def execute(cells: Sequence[ComposedCell], sweep: Mapping[str, Any] | None, prog
     try:
         ends |= zip((folder for _, folder in jobs), run_together(jobs, progress), strict=True)
     except KeyboardInterrupt:
-        for cell in (cell for cell in cells if cell.folder not in ends and (cell.folder / RECORD).exists()):
-            _track(cell, JobResult(cell.name or "", str(cell.folder), 0), None)
+        begun = [cell for cell in cells if cell.folder not in ends and (cell.folder / RECORD).exists()]
+        stopped: dict[Path, Run | Exception] = {}
+        for cell in begun:
+            with suppress(UsageError):  # the resume explains a folder that cannot be read
+                stopped[cell.folder] = load_run(cell.folder)
+        _track([cell for cell in begun if cell.folder in stopped], stopped, sweep)
         raise
+    sent_to = _track(cells, ends, sweep)
     for cell in cells:
-        result = JobResult(cell.name or "run", str(cell.folder), *_status(ends[cell.folder]))
-        yield replace(result, tracking_uri=_track(cell, result, sweep))
+        yield JobResult(cell.name or "run", str(cell.folder), *_status(ends[cell.folder]), sent_to.get(cell.folder))
+
+
+def by_tracker(cells: Sequence[ComposedCell]) -> list[tuple[MlflowLogger, list[ComposedCell]]]:
+    """The cells that are logged, by where to."""
+    groups: dict[tuple[str, str], tuple[MlflowLogger, list[ComposedCell]]] = {}
+    for cell in cells:
+        with suppress(UsageError):  # its job fails for the same cause, and says so
+            if (tracker := build_logger(cell.values.get("logger"))) is not None:
+                groups.setdefault((tracker.tracking_uri, tracker.experiment), (tracker, []))[1].append(cell)
+    return list(groups.values())
+
+
+def failure_of(cell: ComposedCell, error: str) -> Failure:
+    config = {} if cell.refusal else for_the_record(cell.values)
+    return Failure(name=cell.name or "run", folder=cell.folder, config=config, error=error)
 
 
 def _job(cell: ComposedCell, sweep: Mapping[str, Any] | None) -> Job:
@@ -77,23 +98,26 @@ def _status(end: Run | Exception) -> tuple[int, str | None]:
     return 1, f"Unexpected failure:\n{''.join(traceback.format_exception(end))}"
 
 
-def _track(cell: ComposedCell, result: JobResult, sweep: Mapping[str, Any] | None) -> str | None:
-    folder = cell.folder
-    try:
-        tracker = build_logger(cell.values.get("logger"))
-        if tracker is None:
-            return None
-        if result.error is None and read_record(folder) is not None:
-            tracker.log_run(load_run(folder))
-        elif sweep is not None:
-            config = {} if cell.refusal else for_the_record(cell.values)
-            tracker.log_failure(result.name, config, result.error or "", sweep, folder)
-        else:
-            return None
-    except TrackingError as error:
-        later = f" The run is safe. Send it later with: {command('log', f'runs={folder}')}"
-        logger.warning("%s%s", error, later if result.error is None else "")
-        return None
-    except UsageError:
-        return None  # the job has failed for the same cause, and says so
-    return tracker.tracking_uri
+def _track(
+    cells: Sequence[ComposedCell], ends: Mapping[Path, Run | Exception], sweep: Mapping[str, Any] | None
+) -> dict[Path, str]:
+    """Gives the store that each folder reached."""
+    sent_to: dict[Path, str] = {}
+    for tracker, logged in by_tracker(cells):
+        runs = [end for cell in logged if isinstance(end := ends[cell.folder], Run)]
+        failures = [failure_of(cell, error) for cell in logged if (error := _status(ends[cell.folder])[1]) is not None]
+        try:
+            if runs:
+                tracker.log_runs(runs, sums_up=False)
+                sent_to |= {run.path: tracker.tracking_uri for run in runs}
+            if failures and sweep is not None:
+                tracker.log_failures(failures, sweep)
+                sent_to |= {failure.folder: tracker.tracking_uri for failure in failures}
+            if sweep is not None and sweep.get("may_outlive_launcher"):  # which otherwise sums the sweep up, once
+                tracker.update_sweep(sweep, logged[0].folder.parent)
+        except TrackingError as error:
+            unsent = [run.path for run in runs if run.path not in sent_to]
+            folder = unsent and (unsent[0] if len(unsent) == 1 else unsent[0].parent)
+            later = f" The results are safe. Send them later with: {command('log', f'runs={folder}')}"
+            logger.warning("%s%s", error, later if unsent else "")
+    return sent_to

@@ -1,26 +1,20 @@
 """Sending run folders to MLflow. Sending one again updates its MLflow run rather than adding another."""
 
-import json
-import re
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from datetime import datetime
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from vlmx.core.errors import UsageError, VlmxError
 from vlmx.core.secrets import without_secrets
-from vlmx.runs.folder.files import CONFIG, RECORD, RESULTS, SUMMARY, Run
-from vlmx.runs.folder.identity import flatten
-from vlmx.runs.folder.record import FORMAT_VERSION
-from vlmx.runs.loop import ERROR_STREAK
-from vlmx.tracking.mlflow_store import connected, database_file, resolve_uri
-
-_RUN_TAG, _SWEEP_TAG = "vlmx.run_id", "vlmx.sweep_id"
-_OPEN_ON_RUNS = {"mlflow.experimentKind": "custom_model_development"}  # and not on the pages for traces
+from vlmx.runs.folder.files import Run, load_run
+from vlmx.tracking import run_entry
+from vlmx.tracking.abandoned import close_abandoned
+from vlmx.tracking.experiment import FOLDER_TAG, RUNNING, Experiment
+from vlmx.tracking.mlflow_store import resolve_uri, with_client
+from vlmx.tracking.owner import claim, now_ms, this_process
+from vlmx.tracking.run_entry import RUN_TAG, Failure
+from vlmx.tracking.sweep_entry import parent_of, sum_up
 
 
 class TrackingError(VlmxError):
@@ -28,7 +22,7 @@ class TrackingError(VlmxError):
 
 
 class MlflowLogger:
-    """Runs are sent when they end, and are closed as they are created, so a kill leaves none marked as running."""
+    """Each method is one visit to the store, however many runs it is given."""
 
     def __init__(self, tracking_uri: str = "outputs/mlflow.db", experiment: str = "vlmx") -> None:
         if not experiment.strip():
@@ -36,132 +30,97 @@ class MlflowLogger:
         self.tracking_uri, self.experiment = resolve_uri(tracking_uri), experiment
 
     def log_run(self, run: Run) -> None:
-        record, summary = run.record, run.summary
-        environment = {f"env.{key}": value for key, value in flatten(record.environment).items()}
-        tags = environment | {
-            "vlmx.output_dir": run.path.absolute(),
-            "vlmx.coverage": summary["coverage"]["label"],
-            "vlmx.format_version": FORMAT_VERSION,
-            "mlflow.note.content": "\n\n".join(record.notes) or None,
-            "mlflow.source.git.commit": record.environment.get("git_commit"),
-        }
-        params = {"benchmark": record.benchmark.name, **flatten(run.config)}
-        started_ms = int(datetime.fromisoformat(record.started_at).timestamp() * 1000)
-        with self._session() as session:
-            parent = session.sweep_parent(record.sweep, run.path.parent) if record.sweep else None
-            run_id = session.find_or_create(_RUN_TAG, record.run_id, record.name, parent, started_ms)
-            session.write(run_id, params, run.metrics, tags)
-            for name in (CONFIG, RECORD, RESULTS, SUMMARY):
-                if (run.path / name).is_file():
-                    session.client.log_artifact(run_id, str(run.path / name))
-            session.client.set_terminated(run_id, _status(summary))
-            if record.sweep:  # this run supersedes the record of the cell's earlier failure
-                for failure in session.search(f"tags.`{_RUN_TAG}` = '{_failure_key(record.sweep, run.path)}'"):
-                    session.client.delete_run(failure)
+        self.log_runs([run])
 
-    def log_failure(
-        self, name: str, config: Mapping[str, Any], error: str, sweep: Mapping[str, Any], folder: Path
-    ) -> None:
-        """A cell of a sweep that failed before it had a run to send."""
-        with self._session() as session:
-            parent = session.sweep_parent(sweep, folder.parent)
-            run_id = session.find_or_create(_RUN_TAG, _failure_key(sweep, folder), name, parent)
-            session.write(run_id, flatten(config), {}, {"vlmx.error": error, "mlflow.note.content": error})
-            session.client.set_terminated(run_id, "FAILED")
+    def log_runs(self, runs: Sequence[Run], *, sums_up: bool = True) -> None:
+        """`sums_up` also brings their sweeps' parents up to date."""
+        by_sweep: dict[str | None, list[Run]] = defaultdict(list)
+        for run in runs:
+            by_sweep[run.record.sweep["sweep_id"] if run.record.sweep else None].append(run)
 
-    def update_sweep(
-        self, sweep: Mapping[str, Any], folder: Path, *, status: str | None = None, files: Sequence[Path] = ()
-    ) -> None:
-        """Set the parent's status, or attach files to it."""
-        with self._session() as session:
-            parent = session.sweep_parent(sweep, folder)
+        def send(experiment: Experiment) -> None:
+            for sweep_id, cells in by_sweep.items():
+                sweep, folder = cells[0].record.sweep, cells[0].path.parent
+                parent_id = parent_of(experiment, sweep, folder).info.run_id if sweep else None
+                for run in cells:
+                    run_entry.send_run(experiment, run, parent_id)
+                if sweep_id is None or parent_id is None:
+                    continue
+                superseded = {run_entry.failure_key(sweep_id, run.path) for run in cells}
+                for failure in experiment.search(f"tags.`{RUN_TAG}` LIKE '{sweep_id}-%'"):
+                    if failure.data.tags[RUN_TAG] in superseded:
+                        experiment.client.delete_run(failure.info.run_id)
+                if sums_up:
+                    sum_up(experiment, parent_id, folder, is_over=False)
+
+        self._visit(send)
+
+    def log_failures(self, failures: Sequence[Failure], sweep: Mapping[str, Any] | None) -> None:
+        """A run that was shown as running is marked as failed. Any other cell of a sweep gets a child that says why."""
+
+        def send(experiment: Experiment) -> None:
+            for failure in failures:
+                if not run_entry.fail_if_running(experiment, failure) and sweep is not None:
+                    parent = parent_of(experiment, sweep, failure.folder.parent)
+                    run_entry.send_failure(experiment, failure, sweep["sweep_id"], parent.info.run_id)
+
+        self._visit(send)
+
+    def log_progress(self, folders: Iterable[Path], sweep: Mapping[str, Any] | None, sweep_folder: Path) -> None:
+        """Show as running, with their scores so far, those that have not ended."""
+
+        def send(experiment: Experiment) -> None:
+            if (parent := parent_of(experiment, sweep, sweep_folder) if sweep else None) is not None:
+                experiment.write(parent, {}, {}, {**claim(), FOLDER_TAG: sweep_folder})
+                experiment.mark(parent, RUNNING, now_ms())
+            # Read within the visit, so that a run's end, sent meanwhile, is not overwritten.
+            for run in filter(run_entry.may_be_going, map(load_run, folders)):
+                run_entry.send_progress(experiment, run, parent.info.run_id if parent and run.record.sweep else None)
+
+        self._visit(send)
+
+    def update_sweep(self, sweep: Mapping[str, Any], folder: Path, *, files: Sequence[Path] = ()) -> None:
+        """Bring the parent up to date, and attach files to it."""
+
+        def send(experiment: Experiment) -> None:
+            parent_id = parent_of(experiment, sweep, folder).info.run_id
+            sum_up(experiment, parent_id, folder, is_over=False)
             for path in files:
-                session.client.log_artifact(parent, str(path))
-            if status is not None:
-                # A worker may have been killed between creating its run and closing it.
-                for child in session.search(f"tags.`mlflow.parentRunId` = '{parent}' and status = 'RUNNING'"):
-                    session.client.set_terminated(child, "KILLED")
-                session.client.set_terminated(parent, status)
+                experiment.client.log_artifact(parent_id, str(path))
 
-    @contextmanager
-    def _session(self) -> Iterator["_Session"]:
+        self._visit(send)
+
+    def close_sweep(self, sweep: Mapping[str, Any], folder: Path, status: str | None) -> None:
+        """The parent takes its children's state, unless `status` says that the sweep was cut short."""
+
+        def send(experiment: Experiment) -> None:
+            sum_up(experiment, parent_of(experiment, sweep, folder).info.run_id, folder, is_over=True, status=status)
+
+        self._visit(send, leaving=this_process())
+
+    def close_runs_of(self, process: str) -> None:
+        self._visit(lambda _: None, leaving=process)
+
+    def close_abandoned(self) -> None:
+        """In every experiment of the store."""
+
+        def close(client: Any) -> None:
+            for found in client.search_experiments():
+                close_abandoned(Experiment(client, found.experiment_id))
+
+        self._connect(close)
+
+    def _visit(self, work: Callable[[Experiment], None], leaving: str | None = None) -> None:
+        def visit(client: Any) -> None:
+            experiment = Experiment.named(client, self.experiment, self.tracking_uri)
+            close_abandoned(experiment, leaving)
+            work(experiment)
+
+        self._connect(visit)
+
+    def _connect(self, work: Callable[[Any], None]) -> None:
         try:
-            with connected(self.tracking_uri) as client:
-                yield _Session(client, self._experiment_id(client))
+            with_client(self.tracking_uri, work)
         except Exception as error:  # the client passes on whatever its database or HTTP layer raises
             cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
             raise TrackingError(without_secrets(f"MLflow at {self.tracking_uri} failed: {cause}")) from error
-
-    def _experiment_id(self, client: Any) -> str:
-        experiment = client.get_experiment_by_name(self.experiment)
-        if experiment is None:
-            database = database_file(self.tracking_uri)
-            # MLflow's own default lies under whichever folder the command ran in.
-            location = database and (database.parent / "mlartifacts").as_uri()
-            try:
-                return str(client.create_experiment(self.experiment, artifact_location=location, tags=_OPEN_ON_RUNS))
-            except Exception:
-                if (experiment := client.get_experiment_by_name(self.experiment)) is None:  # or another job just did
-                    raise
-        if experiment.lifecycle_stage == "deleted":
-            raise VlmxError(f"the experiment {self.experiment} was deleted. Restore it, or set logger.experiment.")
-        return str(experiment.experiment_id)
-
-
-class _Session:
-    def __init__(self, client: Any, experiment_id: str) -> None:
-        self.client, self._experiment_id = client, experiment_id
-
-    def search(self, condition: str) -> list[str]:
-        return [run.info.run_id for run in self.client.search_runs([self._experiment_id], condition)]
-
-    def sweep_parent(self, sweep: Mapping[str, Any], folder: Path) -> str:
-        if found := self.search(f"tags.`{_SWEEP_TAG}` = '{sweep['sweep_id']}'"):
-            return found[0]
-        with FileLock(folder / ".mlflow.lock"):  # parallel jobs must agree on one
-            return self.find_or_create(_SWEEP_TAG, sweep["sweep_id"], sweep["name"], None)
-
-    def find_or_create(self, tag: str, value: str, name: str, parent: str | None, started_ms: int | None = None) -> str:
-        if found := self.search(f"tags.`{tag}` = '{value}'"):
-            return found[0]
-        tags = {tag: value, "mlflow.source.name": "vlmx"} | ({"mlflow.parentRunId": parent} if parent else {})
-        run = self.client.create_run(self._experiment_id, start_time=started_ms, tags=tags, run_name=name[:250])
-        self.client.set_terminated(run.info.run_id, "FINISHED" if tag == _SWEEP_TAG else "KILLED")
-        return str(run.info.run_id)
-
-    def write(
-        self, run_id: str, params: Mapping[str, Any], metrics: Mapping[str, Any], tags: Mapping[str, Any]
-    ) -> None:
-        from mlflow.entities import Metric, Param, RunTag
-
-        held, now_ms = self.client.get_run(run_id).data, int(time.time() * 1000)
-        self.client.log_batch(
-            run_id,
-            metrics=[
-                Metric(_key(name), float(value), now_ms, 0)
-                for name, value in metrics.items()
-                if value is not None and held.metrics.get(_key(name)) != value
-            ],
-            # A param can never be changed. Those that a resume may change say where or how fast, not what.
-            params=[Param(_key(name), _text(value)) for name, value in params.items() if _key(name) not in held.params],
-            tags=[RunTag(_key(name), _text(value)) for name, value in tags.items() if value is not None],
-        )
-
-
-def _status(summary: Mapping[str, Any]) -> str:
-    if summary["stop_reason"] == ERROR_STREAK or 0 < summary["n_items"] == summary["n_errors"]:
-        return "FAILED"
-    return "KILLED" if summary["stopped_early"] else "FINISHED"
-
-
-def _failure_key(sweep: Mapping[str, Any], folder: Path) -> str:
-    return f"{sweep['sweep_id']}-{_key(folder.name)}"
-
-
-def _key(name: str) -> str:
-    """One refused name would drop a whole batch, and a user's own backend may use any."""
-    return re.sub(r"[^\w ./-]", "_", name)[:250]
-
-
-def _text(value: Any) -> str:
-    return str(value) if isinstance(value, str | Path) else json.dumps(value)

@@ -1,5 +1,6 @@
 """MLflow's pages on a store, served to this machine alone."""
 
+import logging
 import os
 import socket
 import sys
@@ -7,13 +8,17 @@ from typing import NoReturn
 
 from vlmx.core.errors import UsageError
 from vlmx.core.secrets import without_secrets
+from vlmx.tracking.mlflow_logger import MlflowLogger, TrackingError
 from vlmx.tracking.mlflow_store import QUIET_ENVIRONMENT, database_file
+
+logger = logging.getLogger(__name__)
 
 _HOST = "127.0.0.1"
 
 
-def serve(tracking_uri: str, port: int) -> NoReturn:
+def serve(tracker: MlflowLogger, port: int) -> NoReturn:
     """Become the MLflow server, so that Ctrl-C and signals reach it directly."""
+    tracking_uri = tracker.tracking_uri
     if tracking_uri.startswith(("http:", "https:")):
         raise UsageError(f"{without_secrets(tracking_uri)} is a server with pages of its own. Open it in a browser.")
     database = database_file(tracking_uri)
@@ -31,6 +36,10 @@ def serve(tracking_uri: str, port: int) -> NoReturn:
                 f"Port {port} cannot be used ({error.strerror}). Set another, as in port={port + 1}."
             ) from None
     print(f"Starting MLflow at http://{_HOST}:{port}, which takes a moment. Ctrl-C stops it.", flush=True)
+    try:
+        tracker.close_abandoned()
+    except TrackingError as error:
+        logger.warning("%s", error)
     command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", tracking_uri]
     command += ["--host", _HOST, "--port", str(port), "--workers", "1"]
     os.execve(

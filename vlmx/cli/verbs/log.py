@@ -9,6 +9,7 @@ from vlmx.tracking.mlflow_logger import MlflowLogger
 
 
 def main(*, runs: tuple[Path, ...], logger: MlflowLogger) -> None:
-    for run in find_runs(runs):
-        logger.log_run(run)
+    found = find_runs(runs)
+    logger.log_runs(found)
+    for run in found:
         print(f"Sent {plain(run.path)} to {without_secrets(logger.tracking_uri)}")

@@ -7,4 +7,4 @@ from vlmx.tracking.ui import serve
 
 def main(*, logger: MlflowLogger, port: int) -> None:
     require_range("port", port, 1, 65535)
-    serve(logger.tracking_uri, port)
+    serve(logger, port)

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from vlmx.runs.folder.results_file import read_rows, write_rows
 from vlmx.runs.folder.summary import summarise, tally_for
 
 RECORD, CONFIG, RESULTS, SUMMARY = "run.json", "config.yaml", "results.jsonl", "summary.json"
+SUPERSEDED, ENDED = "superseded.jsonl", "ended.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,9 +97,39 @@ def write_start(path: Path, record: RunRecord, config: Mapping[str, Any]) -> Non
     write_text(path / CONFIG, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
 
 
-def write_results(path: Path, record: RunRecord, rows: Iterable[Row], stop_reason: str | None = None) -> None:
+def write_results(
+    path: Path, record: RunRecord, rows: Iterable[Row], stop_reason: str | None = None, ended: datetime | None = None
+) -> None:
+    """`ended` is for rows that were made in another folder."""
+    last_written = _last_written(path) if (path / RESULTS).exists() else datetime.now(UTC)
     write_rows(path / RESULTS, rows)
-    write_json(path / SUMMARY, summarise(record, tally_for(record, read_rows(path / RESULTS)), stop_reason))
+    summary = summarise(record, tally_for(record, read_rows(path / RESULTS)), stop_reason)
+    write_json(path / SUMMARY, summary)
+    # Kept apart from the summary, which is the same whenever the rows are, and from file times, which a copy loses.
+    ended = ended or _recorded_end(path, summary) or last_written
+    write_json(path / ENDED, {"at": ended.isoformat(timespec="milliseconds"), "after": _work_done(path, summary)})
+
+
+def ended_at(path: Path, summary: Mapping[str, Any]) -> datetime:
+    """When a run's last row was made. For one that was killed, or is of vlmx 0.1, the time of its file says."""
+    return _recorded_end(path, summary) or _last_written(path)
+
+
+def _recorded_end(path: Path, summary: Mapping[str, Any]) -> datetime | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        recorded = json.loads((path / ENDED).read_text(encoding="utf-8"))
+        if recorded["after"] == _work_done(path, summary):
+            return datetime.fromisoformat(recorded["at"])
+    return None
+
+
+def _work_done(path: Path, summary: Mapping[str, Any]) -> dict[str, int]:
+    superseded_bytes = (path / SUPERSEDED).stat().st_size if (path / SUPERSEDED).exists() else 0
+    return {"n_items": summary["n_items"], "n_errors": summary["n_errors"], "superseded_bytes": superseded_bytes}
+
+
+def _last_written(path: Path) -> datetime:
+    return datetime.fromtimestamp((path / RESULTS if (path / RESULTS).exists() else path).stat().st_mtime, UTC)
 
 
 def write_json(path: Path, value: Any) -> None:

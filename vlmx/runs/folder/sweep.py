@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,11 @@ def begin_sweep(folder: Path, name: str, swept_keys: list[str]) -> dict[str, Any
     sweep = {"format_version": 1, "sweep_id": sweep_id, "name": name, "swept_keys": swept_keys}
     write_json(folder / SWEEP, sweep)
     return sweep
+
+
+def note_cells(folder: Path, sweep: Mapping[str, Any], cells: Iterable[Path]) -> None:
+    """So that a sweep which was cut short between two cells is not taken for a whole one."""
+    write_json(folder / SWEEP, {**sweep, "cells": list(dict.fromkeys(cell.name for cell in cells))})
 
 
 def read_sweep(folder: Path) -> dict[str, Any] | None:
