@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 MAX_LENGTH = 250
-_SHOWN_IN_THE_RUNS_TABLE = 18
+_SHOWN_IN_THE_RUNS_TABLE = 14
 
 
 def child_name(name: str) -> str:

@@ -54,10 +54,11 @@ def send_progress(experiment: Experiment, run: Run, parent_id: str | None) -> No
 
 def send_run(experiment: Experiment, run: Run, parent_id: str | None, status: str | None = None) -> None:
     held, client = _held(experiment, run, parent_id), experiment.client
-    experiment.write(held, _params(run), run.metrics, _tags(run), run.summary["n_items"])
+    # The files go first: MLflow reads the whole run back to find where they belong.
     for name in (CONFIG, RECORD, RESULTS, SUMMARY):
         if (run.path / name).is_file():
             client.log_artifact(held.info.run_id, str(run.path / name))
+    experiment.write(held, _params(run), run.metrics, _tags(run), run.summary["n_items"])
     if ERROR_TAG in held.data.tags:
         client.delete_tag(held.info.run_id, ERROR_TAG)
     if parent_id and held.info.run_name == run.record.name[:MAX_LENGTH] != child_name(run.record.name):
