@@ -12,7 +12,7 @@ VERBS = {
     "manifest": "Freeze dev and holdout slices",
     "find": "Search one video by text",
     "compare": "Paired comparison of runs",
-    "select": "Choose a planner policy from a dev sweep",
+    "select": "Choose a policy from a dev sweep",
     "report": "Write the HTML report and the figures",
     "rescore": "Score runs again, without the model",
     "export": "Write a leaderboard submission",

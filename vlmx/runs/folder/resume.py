@@ -14,6 +14,7 @@ from vlmx.core.errors import UsageError
 from vlmx.core.records import Item, Row
 from vlmx.core.values import CODE
 from vlmx.runs.folder import files, holdout, released
+from vlmx.runs.folder.files import SUPERSEDED
 from vlmx.runs.folder.footage import video_bytes, video_content
 from vlmx.runs.folder.identity import BACKEND, Differences, conflicts, describe_differences, differing, flatten, is_code
 from vlmx.runs.folder.prompts import has_same_prompt
@@ -24,8 +25,6 @@ from vlmx.runs.wording import Wording
 from vlmx.scoring.rows import score_row
 
 logger = logging.getLogger(__name__)
-
-SUPERSEDED = "superseded.jsonl"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vlmx.core.errors import UsageError
-from vlmx.runs.folder.files import Run, load_run, require_unused, write_results, write_start, writing
+from vlmx.runs.folder.files import Run, ended_at, load_run, require_unused, write_results, write_start, writing
 from vlmx.runs.folder.identity import conflicts, describe_differences
 from vlmx.runs.folder.record import with_environment
 from vlmx.runs.folder.sweep import begin_sweep, cell_folder_name
@@ -50,6 +50,7 @@ def merge(shards: Sequence[Run], folder: Path, sweep: Mapping[str, Any] | None =
         first,
         run_id=uuid.uuid4().hex,
         name=_unsharded(shards[0]),
+        started_at=min(shard.record.started_at for shard in shards),
         settings={**first.settings, "shard.index": 0, "shard.count": 1},
         n_planned=first.n_selected,
         notes=tuple(dict.fromkeys(note for shard in shards for note in shard.record.notes)),
@@ -62,7 +63,8 @@ def merge(shards: Sequence[Run], folder: Path, sweep: Mapping[str, Any] | None =
     with writing(folder):
         require_unused(folder)
         write_start(folder, record, config)
-        write_results(folder, record, heapq.merge(*(shard.rows() for shard in shards), key=lambda row: row["position"]))
+        rows = heapq.merge(*(shard.rows() for shard in shards), key=lambda row: row["position"])
+        write_results(folder, record, rows, ended=max(ended_at(shard.path, shard.summary) for shard in shards))
     return load_run(folder)
 
 

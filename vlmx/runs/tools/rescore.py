@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vlmx.core.records import Row
-from vlmx.runs.folder.files import Run, load_run, require_unused, write_results, write_start, writing
+from vlmx.runs.folder.files import Run, ended_at, load_run, require_unused, write_results, write_start, writing
 from vlmx.scoring.rows import score_row
 
 
@@ -26,5 +26,5 @@ def rescore(run: Run, folder: Path) -> tuple[Run, int]:
             require_unused(folder)
             record = replace(record, run_id=uuid.uuid4().hex, sweep=None)  # or logging it would replace the original
             write_start(folder, record, run.config)
-        write_results(folder, record, rows(), run.summary["stop_reason"])
+        write_results(folder, record, rows(), run.summary["stop_reason"], ended_at(run.path, run.summary))
     return load_run(folder), changed
