@@ -55,6 +55,11 @@ class MlflowLogger:
 
         self._visit(send)
 
+    def log_failure(
+        self, name: str, config: Mapping[str, Any], error: str, sweep: Mapping[str, Any], folder: Path
+    ) -> None:
+        self.log_failures([Failure(name=name, folder=folder, config=config, error=error)], sweep)
+
     def log_failures(self, failures: Sequence[Failure], sweep: Mapping[str, Any] | None) -> None:
         """A run that was shown as running is marked as failed. Any other cell of a sweep gets a child that says why."""
 
@@ -79,12 +84,14 @@ class MlflowLogger:
 
         self._visit(send)
 
-    def update_sweep(self, sweep: Mapping[str, Any], folder: Path, *, files: Sequence[Path] = ()) -> None:
-        """Bring the parent up to date, and attach files to it."""
+    def update_sweep(
+        self, sweep: Mapping[str, Any], folder: Path, *, status: str | None = None, files: Sequence[Path] = ()
+    ) -> None:
+        """Bring the parent up to date, or end it with `status`, and attach files to it."""
 
         def send(experiment: Experiment) -> None:
             parent_id = parent_of(experiment, sweep, folder).info.run_id
-            sum_up(experiment, parent_id, folder, is_over=False)
+            sum_up(experiment, parent_id, folder, is_over=status is not None, status=status)
             for path in files:
                 experiment.client.log_artifact(parent_id, str(path))
 
