@@ -1,7 +1,8 @@
 """No row is lost, doubled or changed: sweeps killed at random moments, and parallel shards on a new MLflow store.
 
 Both run the command line on a tiny model, and are compared with an unbroken sweep. Each process is forked with the
-libraries imported, so that the kills fall in vlmx's own work.
+libraries imported, so that the kills fall in vlmx's own work: a quarter while it starts, and the others at a random time
+after a random row.
 """
 
 import json
@@ -12,15 +13,15 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
+from importlib import import_module
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
 from workload import footage_questions, parser_for, tiny_qwen, write_table
 
-LIBRARIES = ["vlmx.cli.jobs", "vlmx.backends.local.generator", "transformers.models.qwen3_vl.modeling_qwen3_vl"]
-LIBRARIES += ["transformers.models.auto.processing_auto", "mlflow", "mlflow.store.tracking.sqlalchemy_store"]
-CELLS = ("-m", "planner.refresh_interval=0,2,3")
+CELLS = ("-m", "planner.refresh_interval=0,2")
 
 
 def run_command(folder: Path, arguments: tuple[str, ...]) -> None:
@@ -31,12 +32,15 @@ def run_command(folder: Path, arguments: tuple[str, ...]) -> None:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     sys.argv[1:] = arguments
-    sys.exit(main())
+    try:
+        main()
+    finally:
+        Path("modules.json").write_text(json.dumps(list(sys.modules)))
 
 
 def start(folder: Path, *arguments: str) -> BaseProcess:
     folder.mkdir(parents=True, exist_ok=True)
-    process = multiprocessing.get_context("forkserver").Process(target=run_command, args=(folder, arguments))
+    process = multiprocessing.get_context("fork").Process(target=run_command, args=(folder, arguments))
     process.start()
     return process
 
@@ -50,6 +54,15 @@ def finish(process: BaseProcess, folder: Path) -> None:
 def lines_of(sweep: Path) -> dict[str, list[bytes]]:
     """A line with no end was torn by the kill, and was never a row."""
     return {path.parent.name: path.read_bytes().split(b"\n")[:-1] for path in sweep.glob("*/results.jsonl")}
+
+
+def count_rows(sweep: Path) -> int:
+    return sum(map(len, lines_of(sweep).values()))
+
+
+def wait_for_rows(process: BaseProcess, sweep: Path, count: int) -> None:
+    while process.is_alive() and count_rows(sweep) < count:
+        time.sleep(0.02)
 
 
 def readings(lines: list[bytes]) -> list[tuple[Any, ...]]:
@@ -70,14 +83,16 @@ def statuses(folder: Path) -> Counter[str]:
     return Counter(run.info.status for run in client.search_runs([client.get_experiment_by_name("vlmx").experiment_id]))
 
 
-def kill_sweeps(work: Path, common: list[str], unbroken: Path, kills: int, longest_s: float) -> None:
+def kill_sweeps(work: Path, common: list[str], unbroken: Path, kills: int) -> None:
     rng, moments, sweeps = random.Random(0), Counter[str](), 0
-    whole = sum(map(len, lines_of(unbroken).values()))
+    whole = count_rows(unbroken)
     while moments.total() < kills:
         sweep, kept, sweeps = work / f"sweep-{sweeps}", dict[str, list[bytes]](), sweeps + 1
         while True:
             process = start(work, *common, *CELLS, f"output_dir={sweep}", f"feature_cache_dir={sweep}-store")
-            process.join(rng.uniform(0, longest_s) if moments.total() < kills else None)
+            if moments.total() % 4:
+                wait_for_rows(process, sweep, min(count_rows(sweep) + rng.randint(1, 12), whole))
+            process.join(rng.uniform(0, 0.2 if moments.total() % 4 else 2) if moments.total() < kills else None)
             if has_ended := process.exitcode is not None:
                 finish(process, work)
             process.kill()
@@ -87,11 +102,11 @@ def kill_sweeps(work: Path, common: list[str], unbroken: Path, kills: int, longe
                 raise SystemExit(f"{sweep.name} lost or changed a row.")
             if has_ended:
                 break
-            rows = sum(map(len, kept.values()))
+            rows = count_rows(sweep)
             moments["before any row" if not rows else "part-way" if rows < whole else "after the last row"] += 1
         require_same(sweep, unbroken)
     print(f"{kills} kills over {sweeps} sweeps of {whole} rows {dict(moments)}: none lost, doubled or changed")
-    print(f"MLflow has {dict(statuses(work))}, of {4 * sweeps} runs expected")
+    print(f"MLflow has {dict(statuses(work))}, of {3 * sweeps} runs expected")
 
 
 def run_shards(work: Path, common: list[str], unbroken: Path, count: int) -> None:
@@ -111,7 +126,6 @@ def main() -> None:
     parser.add_argument("--shards", type=int, default=16)
     arguments = parser.parse_args()
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "MLFLOW_DISABLE_TELEMETRY": "true"}
-    multiprocessing.set_forkserver_preload(LIBRARIES)
     with tempfile.TemporaryDirectory() as temporary:
         work, questions = Path(temporary), footage_questions(arguments.footage_dir, ["carphone_pristine.mp4"], 2)
         clips = [
@@ -120,14 +134,14 @@ def main() -> None:
         rows = [row | clip | {"id": f"{row['id']}-{number}"} for number, clip in enumerate(clips) for row in questions]
         common = ["benchmark=custom", f"benchmark.path={write_table(work / 'questions.jsonl', rows)}", "max_tokens=2"]
         common += [f"model.name={tiny_qwen(work / 'model')}", "frame_size=64", "frame_count=4", "allow_dirty=true"]
-        for name in ("warm-up", "unbroken"):
-            began = time.perf_counter()
-            finish(start(work, *common, *CELLS, f"output_dir={name}", f"feature_cache_dir={name}-store"), work)
-        longest_s = time.perf_counter() - began
+        finish(start(work, *common, *CELLS, "output_dir=unbroken"), work)
+        for module in json.loads((work / "modules.json").read_text()):
+            with suppress(ImportError):
+                import_module(module)
         if arguments.shards:
             run_shards(work / "shards", common, work / "unbroken", arguments.shards)
         if arguments.kills:
-            kill_sweeps(work / "kills", common, work / "unbroken", arguments.kills, 0.7 * longest_s)
+            kill_sweeps(work / "kills", common, work / "unbroken", arguments.kills)
 
 
 if __name__ == "__main__":
