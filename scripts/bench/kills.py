@@ -1,8 +1,8 @@
 """No row is lost, doubled or changed: sweeps killed at random moments, and parallel shards on a new MLflow store.
 
 Both run the command line on a tiny model, and are compared with an unbroken sweep. Each process is forked with the
-libraries imported, so that the kills fall in vlmx's own work: a quarter while it starts, and the others at a random time
-after a random row.
+libraries imported, so that the kills fall in vlmx's own work: a quarter while it starts, and the others at a random
+time after a random row.
 """
 
 import json
