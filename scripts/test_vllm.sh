@@ -55,7 +55,7 @@ VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_TARGET_DEVICE=cpu VLLM_CPU_OMP
   --host 127.0.0.1 --port "$port" --worker-cls torch_worker.Worker --dtype float32 --enforce-eager \
   -cc.custom_ops+=none --max-model-len 16384 --kv-cache-memory-bytes 256M \
   --limit-mm-per-prompt '{"video":1,"image":8}' --allowed-local-media-path "$folder/videos" \
-  --trust-request-mm-kwargs --enable-prompt-tokens-details --reasoning-parser qwen3 \
+  --trust-request-mm-kwargs --enable-prompt-tokens-details --enable-mm-embeds --reasoning-parser qwen3 \
   < /dev/null > "$folder/server.log" 2>&1 &
 server=$!
 set +m

@@ -3,7 +3,10 @@ name: Qwen/Qwen3.5-9B  # as the server lists it
 base_url: http://127.0.0.1:8000/v1
 transport: frames  # url sends the file's path; images suits any OpenAI-compatible server
 thinking: false
-processor: null  # for fit=native: the model's hub id or folder; null is the one that the server names
+processor: null  # for fit=native and encoder: the model's hub id or folder; null is the one that the server names
+encoder: null  # the served checkpoint, whose tower then runs here, so that the planner can be used
+device: auto  # of that tower: cpu, mps, cuda or cuda:N
+dtype: auto  # of that tower: float32, bfloat16 or float16
 concurrency: 8  # requests in flight
 timeout_s: 600  # for one request
 retries: 3  # after a transient failure

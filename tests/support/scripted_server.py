@@ -8,6 +8,7 @@ import base64
 import io
 import json
 import math
+import string
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -57,6 +58,9 @@ class ScriptedServer(ThreadingHTTPServer):
         self.message, self.finish_reason = {"content": "B"}, "stop"
         self.logprobs = {"The": -0.5, "A": -3.0, "B": -2.0, "C": -2.2, " C": -2.2, "D": -9.0}
         self.on_question = lambda body: None
+        self.takes_embeds, self.columns, self.features = True, 192, []
+        self.tower = None
+        """Pictures to [tokens, columns]. With one, logprobs follow from the features of the prompt's video."""
         self.cache, self.questions, self.prompts, self.shown, self.decodes = {}, [], [], [], 0
 
     def handle_error(self, *_):
@@ -85,11 +89,14 @@ class ScriptedServer(ThreadingHTTPServer):
         for kind, limit in self.limits.items():
             if sum(part["type"] == f"{kind}_url" for part in parts) > limit:
                 raise Refusal(400, f"At most {limit} {kind}(s) may be provided in one prompt. (parameter={kind})")
-        is_question = parts[-1]["text"] != "Answer with the letter A."
+        is_question = not parts[-1]["text"].startswith(("Answer with the letter A.", "Which colour is most of this?"))
         if is_question:
             self.questions.append(body)
             if (scripted := self.on_question(body)) is not None:
                 return scripted
+        features = self._features(parts[0])
+        if is_question:
+            self.features.append(features)
         loaded = [self._load(part, body, is_question) for part in parts]
         asked = body.get("chat_template_kwargs", {}).get("enable_thinking", True)
         thinks = self.thinks == "always" or (self.thinks == "when asked" and asked)
@@ -100,7 +107,8 @@ class ScriptedServer(ThreadingHTTPServer):
             self.prompts.append(prompt)
             self.shown.append([number for _, numbers in loaded for number in numbers])
         named = [chr(token) for token in body.get("logprob_token_ids", [])]
-        listed = {token: self.logprobs.get(token, -30.0) for token in named} or self.logprobs
+        known = self.logprobs if features is None else _logprobs_from(features)
+        listed = {token: known.get(token, -30.0) for token in named} or known
         top = [{"token": token, "logprob": logprob} for token, logprob in listed.items()]
         logprobs = {"content": [{"top_logprobs": top}]} if body.get("logprobs") and self.gives_logprobs else None
         details = {"cached_tokens": 128} if self.is_vllm else None
@@ -110,11 +118,29 @@ class ScriptedServer(ThreadingHTTPServer):
             "prompt_token_ids": list(map(ord, padded)) if body.get("return_token_ids") else None,
         }
 
+    def _features(self, part):
+        if part["type"] != "video_embeds":
+            video = self.tower and part.get("video_url")
+            return self.tower(list(map(_picture, video["url"].split(",")[1:]))) if video else None
+        if not self.takes_embeds:
+            raise Refusal(400, "You must set `--enable-mm-embeds` to input `video_embeds`")
+        import torch
+
+        given = part["video_embeds"]
+        features = torch.load(io.BytesIO(base64.b64decode(given["video_embeds"]))).float().numpy()
+        if features.shape != (math.prod(given["video_grid_thw"]) // 4, self.columns):
+            self.respond = _dead
+            _dead()
+        return features
+
     def _load(self, part, body, is_question):
         """A part's text in the prompt, and the numbers on its frames."""
         if part["type"] == "text":
             return part["text"], []
         source = part[part["type"]]
+        if part["type"] == "video_embeds":
+            pads = _PAD * (math.prod(source["video_grid_thw"][1:]) // 4)
+            return "".join(f"<{time_s:.1f} seconds><|vision_start|>{pads}" for time_s in source["timestamps"]), []
         key = json.dumps([part.get("uuid"), body.get("media_io_kwargs"), body.get("mm_processor_kwargs")])
         if source is None:
             if (held := self.cache.get(key)) is None:
@@ -169,6 +195,15 @@ class ScriptedServer(ThreadingHTTPServer):
             return np.linspace(0, total - 1, min(loading["num_frames"], total), dtype=int).tolist(), fps, shape
         count = min(max(int(2 * total / fps), loading.get("min_frames", 4)), loading.get("max_frames", 768), 768, total)
         return np.linspace(0, total - 1, count).round().astype(int).tolist(), fps, shape
+
+
+def _dead(*_):
+    raise Refusal(500, "EngineCore encountered an issue.")
+
+
+def _logprobs_from(features):
+    weights = np.random.default_rng(0).normal(size=(26, features.size)) / math.sqrt(features.size)
+    return dict(zip(string.ascii_uppercase, (weights @ features.ravel() - 10).tolist(), strict=True))
 
 
 def _picture(jpeg):

@@ -11,10 +11,11 @@ import pytest
 import requests
 
 from tests.support.command_line import call  # noqa: F401
+from tests.support.local_runs import ask, logprobs_of, moving_patch
 from tests.support.retrievers import ColourRetriever, colour_video, evaluated
 from tests.support.served import CHOICE, GROUNDING, answers, queries, served
 from tests.support.videos import make_video
-from vlmx import LocalModel, load_run
+from vlmx import BlockPlanner, LocalModel, load_run
 from vlmx.backends.hybrid import Hybrid
 from vlmx.backends.vllm import media
 from vlmx.backends.vllm.connection import Connection
@@ -77,12 +78,12 @@ def server(monkeypatch):
 
 @pytest.fixture
 def local_prompt_as_served(monkeypatch):
-    from vlmx.backends.local.families.adapter import Adapter
+    from vlmx.backends.local.families.binding import Binding
 
     # The server's older transformers keeps one more pair of markers around a video than ours does.
-    video, chat_text = "<|vision_start|><|video_pad|><|vision_end|>", Adapter.chat_text
+    video, chat_text = "<|vision_start|><|video_pad|><|vision_end|>", Binding.chat_text
     wrapped = f"<|vision_start|>{video}<|vision_end|>"
-    monkeypatch.setattr(Adapter, "chat_text", lambda *arguments: chat_text(*arguments).replace(video, wrapped))
+    monkeypatch.setattr(Binding, "chat_text", lambda *arguments: chat_text(*arguments).replace(video, wrapped))
 
 
 def pair_means(times_s):
@@ -261,6 +262,66 @@ def test_generation_is_that_of_the_same_weights_run_locally(server, local_prompt
     noise = re.compile(r"<\|\w+\|>|[^!-~]")  # the two differ in how they print special tokens and stray bytes
     assert noise.sub("", found.prediction.text) == noise.sub("", wanted.prediction.text) != ""
     assert found.prediction.truncated and found.counts["completion_tokens"] == 48
+
+
+def with_tower(server, **config):
+    return served(server.url, **{"encoder": str(server.folder / "model"), "device": "cpu", **config})
+
+
+@pytest.mark.parametrize("transport", ["frames", "images"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"frame_size": 96},
+        {"frame_size": 64, "fit": "crop", "control": "shuffled", "task": "grounding"},
+        {"fit": "native", "max_pixels": 20000},
+        {"frame_size": 32, "frame_count": 1},
+    ],
+)
+def test_our_features_are_those_of_the_servers_own_tower(server, tmp_path, transport, settings):
+    clip = Clip(server.video(20, size=(320, 180), fps=Fraction(30000, 1001)))
+    outcomes = ask(with_tower(server, transport=transport), clip, tmp_path, cache_mode="identity", **settings)
+    for outcome in outcomes.values():
+        assert outcome.error is None and not outcome.warnings
+        assert outcome.details["logit_difference"] < 1e-3 < outcome.details["logit_tolerance"] < 0.01
+        assert outcome.prediction.text == outcome.dense.text
+        assert outcome.prediction.visual_tokens == outcome.dense.visual_tokens > 0
+
+
+@pytest.mark.parametrize(("transport", "control"), [("frames", "none"), ("frames", "random_reuse"), ("images", "none")])
+def test_reuse_is_that_of_the_same_weights_run_locally(server, local_prompt_as_served, tmp_path, transport, control):
+    clip = moving_patch(tmp_path / "v.mp4")
+    asked = {"frame_size": 128, "frame_count": 7, "control": control, "planner": BlockPlanner()}
+    local = LocalModel(str(server.folder / "model"), device="cpu", input="images" if transport == "images" else "video")
+    _, wanted = logprobs_of(local, clip, tmp_path / "local", **asked)
+    for is_replayed in (False, True):
+        _, found = logprobs_of(with_tower(server, transport=transport), clip, tmp_path / "served", **asked)
+        for ours, same in ((found[question], wanted[question]) for question in wanted):
+            assert ours.prediction.option_logprobs == pytest.approx(same.prediction.option_logprobs, abs=1e-3)
+            assert ours.dense.option_logprobs == pytest.approx(same.dense.option_logprobs, abs=1e-3)
+            assert ours.prediction.option_logprobs != pytest.approx(ours.dense.option_logprobs, abs=1e-2)
+            assert (ours.reuse, ours.feature_cache_hit) == (same.reuse, is_replayed)
+
+
+@pytest.mark.parametrize("transport", ["frames", "images"])
+def test_only_the_served_models_tower_is_taken(server, tiny_model, transport):
+    clip, settings = Clip(server.video()), {"frame_size": 64, "max_tokens": 1}
+    for encoder, message in ((tiny_model(seed=1), "is not the tower of tiny"), (tiny_model("qwen3_5"), "does not fit")):
+        with pytest.raises(UsageError, match=message):
+            answers(with_tower(server, encoder=encoder, transport=transport), clip, **settings)
+    (outcome,) = answers(with_tower(server, dtype="bfloat16", transport=transport), clip, **settings)
+    assert outcome.error is None
+
+
+def test_the_planner_from_the_command_line(server, call, tmp_path):  # noqa: F811
+    finished = call(
+        *("model=vllm", "model.name=tiny", f"model.base_url={server.url}", f"model.encoder={server.folder / 'model'}"),
+        *("frame_count=4", "frame_size=128", "answer_mode=option_logprobs", "logger=none", "output_dir=run"),
+    )
+    assert finished.status == 0, finished.err
+    run = load_run(tmp_path / "run")
+    assert run.config["cache_mode"] == "default" and run.metrics["effective_fresh_frames"] < 4
+    assert run.record.environment["encoder_gap"] < 1e-3
 
 
 def test_the_system_prompt_comes_first_and_the_reply_is_continued(server):

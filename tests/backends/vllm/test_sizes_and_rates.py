@@ -65,11 +65,11 @@ def test_a_server_that_sizes_otherwise_gives_no_answer(server, wide, tmp_path):
     assert answers(served(server.url, transport="url"), wide, fit="native")[0].error is None
     described(tmp_path)
     server.block_px = 16
-    with pytest.raises(UsageError, match="48 visual tokens of frames that fit=native sizes to 12"):
+    with pytest.raises(UsageError, match="48 visual tokens of frames that vlmx sized to 12"):
         answers(served(server.url), wide, fit="native")
     server.cache.clear()
     server.block_px, server.obeys_size, server.pixel_bounds["longest_edge"] = 32, False, 160000
-    with pytest.raises(VideoError, match="60 visual tokens of frames that fit=native sizes to 240"):
+    with pytest.raises(VideoError, match="60 visual tokens of frames that vlmx sized to 240"):
         answers(served(server.url), wide, fit="native")
 
 

@@ -80,7 +80,7 @@ def _load(placement: Placement) -> _Loaded:
         return _Loaded(base.model, base.processor)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with _explained(
+    with explained(
         f"{base.source} on {placement.device} in {placement.dtype}", "its files are whole and it fits in memory"
     ):
         skeleton = memory.skeleton(placement)
@@ -144,7 +144,7 @@ def _with_adapter(loaded: _Loaded, adapter: Adapter | None, base: Checkpoint) ->
         return _Loaded(model, loaded.processor)
     own_modules = [(parent, name, module) for parent in model.modules() for name, module in parent.named_children()]
     source = adapter.checkpoint.source
-    with _explained(f"the adapter {source} on {base.source}", "it was trained on this model"):
+    with explained(f"the adapter {source} on {base.source}", "it was trained on this model"):
         report = model.load_adapter(source, adapter_kwargs={"revision": adapter.checkpoint.hub_revision})
     if strays := sorted({*report.missing_keys, *report.unexpected_keys}):
         raise UsageError(
@@ -155,7 +155,7 @@ def _with_adapter(loaded: _Loaded, adapter: Adapter | None, base: Checkpoint) ->
 
 
 @contextmanager
-def _explained(what: str, to_check: str) -> Iterator[None]:
+def explained(what: str, to_check: str) -> Iterator[None]:
     try:
         yield
     except VlmxError:

@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any, get_args
 
 from vlmx.backends.clips import ClipReader
+from vlmx.backends.device import Dtype, check_device_name, device_name
 from vlmx.backends.frames import refuse_reuse
+from vlmx.backends.modes import default_mode, mode_notes, refuse_conflicts
 from vlmx.backends.pipeline import PipelineBackend
 from vlmx.backends.stages.controls import Shown
 from vlmx.backends.stages.model import Batching, Setup
@@ -16,11 +18,12 @@ from vlmx.backends.vllm.media import JPEG_QUALITY, Media, Transport, as_frames, 
 from vlmx.backends.vllm.preflight import Server, examine, require_sizing
 from vlmx.backends.vllm.sizing import Sizing, rule_of
 from vlmx.core.checks import require_choice, require_range
-from vlmx.core.declared import Operational
+from vlmx.core.declared import Operational, Vouched
 from vlmx.core.errors import ItemError, UsageError
 from vlmx.core.protocols import BackendInfo, BenchmarkInfo, Planner
 from vlmx.core.records import Clip
 from vlmx.core.settings import PIXEL_BOUNDS, Settings
+from vlmx.reuse.planner import BlockPlanner
 from vlmx.store.disk import Store, content_key
 from vlmx.video.native import NativeRule
 from vlmx.video.sampler import Sampler
@@ -28,6 +31,8 @@ from vlmx.video.sampler import Sampler
 DEFAULT_FRAME_SIZE = 640
 _MAX_CONCURRENCY = 512
 _CLIPS_A_REQUEST = 4  # in a batch, for each request in flight: the server idles only at a batch's end
+_VISUAL_TOKENS_A_BATCH = 2**15
+_LEAST_TOLERANCE, _GAPS_ALLOWED = 2e-3, 3
 _ROOM_TO_THINK = 256
 _RESIZES = {"letterbox": "bicubic, unpadded", "native": "bicubic, native", "crop": "bicubic, centre crop"}
 
@@ -45,6 +50,9 @@ class VllmModel(PipelineBackend):
         transport: Transport = "frames",
         thinking: bool = False,
         processor: Operational[str | None] = None,
+        encoder: Vouched[str | None] = None,
+        device: Operational[str] = "auto",
+        dtype: Dtype = "auto",
         concurrency: Operational[int] = 8,
         timeout_s: Operational[float] = 600.0,
         retries: Operational[int] = 3,
@@ -55,26 +63,26 @@ class VllmModel(PipelineBackend):
         require_range("model.concurrency", concurrency, 1, _MAX_CONCURRENCY)
         require_range("model.timeout_s", timeout_s, 0.1, 1e6)
         require_range("model.retries", retries, 0)
+        check_device_name(device)
+        require_choice("model.dtype", dtype, get_args(Dtype))
+        if encoder is None and (device, dtype) != ("auto", "auto"):
+            raise UsageError("model.device and model.dtype are for model.encoder, not the server. Leave them out.")
+        self._encoder, self._device, self._dtype = encoder, device, dtype
         self._name, self._base_url, self._transport, self._thinking = name, base_url, transport, thinking
         self._concurrency, self._timeout_s, self._retries = concurrency, timeout_s, retries
         self._api_key_env, self._processor = api_key_env, processor
         self._connection: Connection | None = None
 
     def open(self, settings: Settings, benchmark: BenchmarkInfo, planner: Planner | None) -> BackendInfo:
+        if self._encoder is not None:
+            return self._open_with_tower(self._encoder, settings, benchmark, planner)
         self._refuse_conflicts(settings, planner)
         if self._transport == "url":
             _refuse_for_url(settings, benchmark)
-        self.close()
-        self._connection = Connection(
-            self._base_url,
-            self._api_key_env,
-            concurrency=self._concurrency,
-            timeout_s=self._timeout_s,
-            retries=self._retries,
-        )
+        connection = self._connect()
         size, is_url = settings.frame_size or DEFAULT_FRAME_SIZE, self._transport == "url"
         try:
-            server = examine(self._connection, self._name, self._transport, self._thinking, settings)
+            server = examine(connection, self._name, self._transport, self._thinking, settings)
             own_rule = self._own_rule(server, settings)
             sampler = Sampler.for_run(settings, benchmark.sampling, size, own_rule or NativeRule(block_px=1), "inside")
             sizing = Sizing(own_rule, sampler.native) if own_rule and sampler.native else None
@@ -85,9 +93,8 @@ class VllmModel(PipelineBackend):
         notes = (*server.notes, *self._notes(server, settings, benchmark))
         store = Store.for_run(settings)
         reader = ClipReader(store, settings.decode_timeout_s)
-        asking = (self._transport, server.chat.thinking, settings.max_tokens, settings.answer_mode, benchmark.task)
         showing = (settings.control == "blind", sizing and asdict(sizing), is_url and asdict(sampler))
-        key = content_key(self._base_url, self._name, asking, showing)
+        key = content_key(self._base_url, self._name, self._asking(server, settings, benchmark), showing)
         self._pipeline_setup = Setup(
             settings=replace(settings, cache_mode="dense"),
             store=store,
@@ -105,6 +112,79 @@ class VllmModel(PipelineBackend):
             preprocessing |= asdict(sizing.rule)
         elif not is_url:
             preprocessing["frame_size"] = size
+        return self._info(server, preprocessing, notes)
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+        super().close()
+
+    def _open_with_tower(
+        self, encoder: str, settings: Settings, benchmark: BenchmarkInfo, planner: Planner | None
+    ) -> BackendInfo:
+        _refuse_for_encoder(settings, self._transport)
+        settings = replace(settings, cache_mode=(mode := settings.cache_mode or default_mode(settings)))
+        refuse_conflicts(settings, thinking=self._thinking)
+        from vlmx.backends.vllm.own_tower import find_tower, require_served
+
+        connection, store, as_video = self._connect(), Store.for_run(settings), self._transport == "frames"
+        tower = find_tower(encoder, self._device, self._dtype, settings, benchmark, store, as_video=as_video)
+        try:
+            server = examine(connection, self._name, self._transport, self._thinking, settings, encodes=True)
+            served_files = self._processor or server.model_root or self._name
+            gap = None if settings.control == "blind" else require_served(tower, server, served_files)
+        except ItemError as error:
+            raise UsageError(str(error)) from None
+        notes = (
+            *server.notes,
+            *self._notes(server, settings, benchmark),
+            *mode_notes(settings, planner, thinking=False),
+        )
+        key = content_key(self._base_url, self._name, self._asking(server, settings, benchmark), tower.encoder.key)
+        generator = partial(
+            ServedGenerator,
+            concurrency=self._concurrency,
+            server_samples=False,
+            media_of=tower.packer.media,
+            tolerance=max(_LEAST_TOLERANCE, _GAPS_ALLOWED * (gap or 0)),
+        )
+        self._pipeline_setup = Setup(
+            settings=settings,
+            store=store,
+            reader=ClipReader(store, settings.decode_timeout_s),
+            sampler=tower.sampler,
+            encoder=tower.encoder,
+            generator=generator(replace(server, keeps_media=False), key),
+            reference=generator(server, content_key(key, "pixels")),
+            planner=planner or BlockPlanner(),
+            batching=Batching(
+                clips=_CLIPS_A_REQUEST * self._concurrency,
+                pixels=_VISUAL_TOKENS_A_BATCH * tower.encoder.block_px**2 * tower.encoder.frames_per_step,
+            ),
+            device=tower.placement.device,
+            context_tokens=server.max_model_len,
+        )
+        preprocessing = {"transport": self._transport, "thinking": server.chat.thinking, **tower.identity(settings)}
+        info = self._info(server, preprocessing, notes)
+        found = {"encoder_gap": gap, "device_name": device_name(tower.placement.device)}
+        return replace(info, cache_mode=mode, environment={**info.environment, **found})
+
+    def _connect(self) -> Connection:
+        self.close()
+        self._connection = Connection(
+            self._base_url,
+            self._api_key_env,
+            concurrency=self._concurrency,
+            timeout_s=self._timeout_s,
+            retries=self._retries,
+        )
+        return self._connection
+
+    def _asking(self, server: Server, settings: Settings, benchmark: BenchmarkInfo) -> tuple[Any, ...]:
+        return self._transport, server.chat.thinking, settings.max_tokens, settings.answer_mode, benchmark.task
+
+    def _info(self, server: Server, preprocessing: dict[str, Any], notes: tuple[str, ...]) -> BackendInfo:
         return BackendInfo(
             identity={"served_model": self._name, "model_root": server.model_root, "preprocessing": preprocessing},
             environment={"server_version": server.version, "max_model_len": server.max_model_len},
@@ -112,12 +192,6 @@ class VllmModel(PipelineBackend):
             concurrent_clips=self._concurrency,
             applies_control=True,
         )
-
-    def close(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
-            self._connection = None
-        super().close()
 
     def _own_rule(self, server: Server, settings: Settings) -> NativeRule | None:
         """None where the server's own bounds are left to apply."""
@@ -154,7 +228,7 @@ class VllmModel(PipelineBackend):
         return media.sized(bounds, sizing.visual_tokens(count, shown.shape))
 
     def _refuse_conflicts(self, settings: Settings, planner: Planner | None) -> None:
-        refuse_reuse(settings, planner, "model=vllm's server keeps them to itself")
+        refuse_reuse(settings, planner, "without model.encoder a server keeps them to itself")
         if self._thinking and settings.answer_mode == "option_logprobs":
             raise UsageError("model.thinking=true needs answer_mode=generation. Use that, or turn thinking off.")
 
@@ -170,6 +244,24 @@ class VllmModel(PipelineBackend):
             yield "OpenAI's API has no top_k, so one that this server applies by default stays on."
         if self._thinking and settings.max_tokens < _ROOM_TO_THINK:
             yield f"A thought rarely fits in max_tokens={settings.max_tokens}, and one that is cut short scores 0."
+
+
+def _refuse_for_encoder(settings: Settings, transport: Transport) -> None:
+    if transport == "url":
+        raise UsageError(
+            "model.encoder needs the frames here, and model.transport=url leaves them to the server. "
+            "Use model.transport=frames."
+        )
+    for is_asked, setting, reason in (
+        (settings.cache_mode == "pruned", "cache_mode=pruned", "vLLM takes features only for whole frames"),
+        (settings.reducer is not None, "A reducer", "vLLM takes features only for whole frames"),
+        (settings.cache_mode == "sparse", "cache_mode=sparse", "the server's caches would spoil its timed comparison"),
+        (settings.is_timed, "timed=true", "the server's caches would spoil the comparison"),
+    ):
+        if is_asked:
+            raise UsageError(
+                f"{setting} cannot apply with model.encoder: {reason}. Leave it out, or use a local model."
+            )
 
 
 def _refuse_for_url(settings: Settings, benchmark: BenchmarkInfo) -> None:

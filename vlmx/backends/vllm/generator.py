@@ -2,12 +2,15 @@
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from vlmx.backends.stages.controls import Shown
 from vlmx.backends.stages.model import Reply, Request
-from vlmx.backends.vllm.chat import Response
+from vlmx.backends.vllm.chat import LABELS, Chat, Response
 from vlmx.backends.vllm.connection import Json
 from vlmx.backends.vllm.failures import Cause, RequestFailed
 from vlmx.backends.vllm.media import Media, resized_message
@@ -15,16 +18,33 @@ from vlmx.backends.vllm.preflight import Server
 from vlmx.backends.vllm.timestamps import check_timestamps
 from vlmx.core.concurrency import at_once
 from vlmx.core.errors import ItemError, UsageError, VideoError
-from vlmx.core.records import Timing, Visual
+from vlmx.core.records import Prompt, Timing, Visual
 
 _Answered = tuple[Request, Reply | Exception]
+_LETTERS_COMPARED = 10  # in two spellings each, they are the 20 logprobs that a server gives
+
+
+def letter_logprobs(chat: Chat, prompt: Prompt, media: Media) -> NDArray[np.float32]:
+    """The same few entries of the first token's distribution, which stand in for logits that no server gives."""
+    response = chat.ask(prompt, media.parts_without_ids(), media.options, Timing(), LABELS[:_LETTERS_COMPARED])
+    return np.array(response.reply.option_logprobs, np.float32)
 
 
 class ServedGenerator:
     is_replayable = False  # nothing that a server tells identifies its weights
 
-    def __init__(self, server: Server, key: str, concurrency: int, *, server_samples: bool) -> None:
+    def __init__(
+        self,
+        server: Server,
+        key: str,
+        concurrency: int,
+        *,
+        server_samples: bool,
+        media_of: Callable[[Shown, Visual | Shown], Media] = lambda shown, _: shown.packed,
+        tolerance: float | None = None,
+    ) -> None:
         self.key, self.server, self.concurrency, self.server_samples = key, server, concurrency, server_samples
+        self._media_of, self.tolerance = media_of, tolerance
         self.has_answered = False
 
     def generate(
@@ -33,8 +53,15 @@ class ServedGenerator:
         by_clip: dict[str, list[Request]] = defaultdict(list)
         for request in requests:
             by_clip[request.visual_key].append(request)
-        clips = (_Conversation(self, together[0].shown.packed).replies(together) for together in by_clip.values())
-        return at_once(clips, self.concurrency)
+        return at_once((self._replies(together, visuals[key]) for key, together in by_clip.items()), self.concurrency)
+
+    def _replies(self, requests: Sequence[Request], visual: Visual | Shown) -> Iterator[_Answered]:
+        try:
+            media = self._media_of(requests[0].shown, visual)
+        except Exception as error:
+            yield from ((request, error) for request in requests)
+        else:
+            yield from _Conversation(self, media).replies(requests)
 
 
 class _Conversation:
@@ -65,6 +92,7 @@ class _Conversation:
             response, was_sent = self._response(request)
             self._verify(response)
             self._count(response)
+            logits = letter_logprobs(self._server.chat, request.prompt, self._media) if request.wants_logits else None
         except Exception as error:
             failure, cause = error, error.cause if isinstance(error, RequestFailed) else None
             if cause in (Cause.VIDEO, Cause.SETUP):
@@ -78,6 +106,8 @@ class _Conversation:
         return request, replace(
             reply,
             visual_tokens=self._visual_tokens,
+            first_logits=logits,
+            tolerance=self._generator.tolerance,
             warnings=self._media.warnings + reply.warnings,
             counts={**reply.counts, "media_sends": int(was_sent)},
             details={"frames_verified": self._is_verified} if self._media.parts else {},

@@ -48,9 +48,9 @@ class Media:
         return [{name: value for name, value in part.items() if name != "uuid"} for part in self.parts]
 
 
-def as_frames(shown: Shown) -> Media:
+def as_frames(shown: Shown, *, lossless: bool = False) -> Media:
     """One video of our own frames, numbered as a local model's are."""
-    pictures, numbers = [_jpeg(frame) for frame in shown.pixels or ()], list(shown.numbering.numbers)
+    pictures, numbers = [_picture(frame, lossless) for frame in shown.pixels or ()], list(shown.numbering.numbers)
     if len(pictures) == 1:  # the server refuses a video of one frame
         pictures, numbers = pictures * 2, numbers * 2
     loading = {
@@ -60,17 +60,24 @@ def as_frames(shown: Shown) -> Media:
         "total_num_frames": max(shown.numbering.total, len(numbers)),
         "duration": shown.duration_s,
     }
+    # The type says only that this is a list of pictures, whose format the server finds by itself.
     part = _part("video_url", f"data:video/jpeg;base64,{','.join(pictures)}", content_key(pictures, loading))
     return replace(as_nothing(shown), parts=[part], options=_video_options(loading))
 
 
-def as_images(shown: Shown, *, tell_times: bool) -> Media:
-    parts = []
-    for picture, time_s in zip(map(_jpeg, shown.pixels or ()), shown.view.frame_times_s, strict=True):
+def as_images(shown: Shown, *, tell_times: bool, lossless: bool = False) -> Media:
+    pictures, kind = (_picture(frame, lossless) for frame in shown.pixels or ()), "png" if lossless else "jpeg"
+    parts = [_part("image_url", f"data:image/{kind};base64,{picture}", content_key(picture)) for picture in pictures]
+    return replace(as_nothing(shown), parts=labelled(parts, shown.view, tell_times=tell_times))
+
+
+def labelled(pictures: Sequence[Json], view: View, *, tell_times: bool) -> list[Json]:
+    parts: list[Json] = []
+    for picture, time_s in zip(pictures, view.frame_times_s, strict=True):
         if tell_times:
             parts.append({"type": "text", "text": frame_label(time_s)})
-        parts.append(_part("image_url", f"data:image/jpeg;base64,{picture}", content_key(picture)))
-    return replace(as_nothing(shown), parts=parts)
+        parts.append(picture)
+    return parts
 
 
 def as_nothing(shown: Shown) -> Media:
@@ -112,8 +119,9 @@ def file_media(path: Path, video_key: str, loading: Json, view: View) -> Media:
 
 def resized_message(visual_tokens: int, media: Media) -> str:
     return (
-        f"The server made {visual_tokens} visual tokens of frames that fit=native sizes to {media.visual_tokens}. "
-        "Check model.processor, start vLLM without --mm-processor-kwargs or token pruning, or use fit=letterbox."
+        f"The server made {visual_tokens} visual tokens of frames that vlmx sized to {media.visual_tokens}. "
+        "Check model.processor, start vLLM without --mm-processor-kwargs or token pruning, "
+        "or use fit=letterbox without model.encoder."
     )
 
 
@@ -126,9 +134,12 @@ def _part(kind: str, url: str, uuid: str) -> Json:
     return {"type": kind, kind: {"url": url}, "uuid": uuid}
 
 
-def _jpeg(pixels: NDArray[np.uint8]) -> str:
+def _picture(pixels: NDArray[np.uint8], lossless: bool) -> str:
     from PIL import Image
 
     file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "JPEG", quality=JPEG_QUALITY, subsampling=0)
+    if lossless:
+        Image.fromarray(pixels).save(file, "PNG", compress_level=1)
+    else:
+        Image.fromarray(pixels).save(file, "JPEG", quality=JPEG_QUALITY, subsampling=0)
     return base64.b64encode(file.getvalue()).decode()

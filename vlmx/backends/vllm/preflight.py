@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vlmx.backends.stages.controls import Numbering, Shown
 from vlmx.backends.vllm.chat import LABELS, THOUGHT_OPENING, Chat, spellings
@@ -50,10 +51,22 @@ class Server:
     notes: tuple[str, ...] = ()
 
 
-def examine(connection: Connection, name: str, transport: Transport, thinking: bool, settings: Settings) -> Server:
+def examine(
+    connection: Connection,
+    name: str,
+    transport: Transport,
+    thinking: bool,
+    settings: Settings,
+    *,
+    encodes: bool = False,
+) -> Server:
     """Raises `UsageError`, or an `ItemError` for a request that failed."""
     server = _identify(connection, name, thinking, settings.max_tokens)
     is_blind = settings.control == "blind"
+    if server.version is None and encodes:
+        raise UsageError(
+            f"model.encoder needs vLLM, which the server at {connection.base_url} does not say it is. Leave it out."
+        )
     if server.version is None and transport != "images" and not is_blind:
         raise UsageError(
             f"model.transport={transport} needs vLLM, which the server at {connection.base_url} does not say it is. "
@@ -79,17 +92,33 @@ def examine(connection: Connection, name: str, transport: Transport, thinking: b
         elif transport == "images" and not is_blind and settings.control != "single_frame":
             most = settings.frame_count if settings.fps is None else settings.max_frames or settings.min_frames or 1
             _require_image_limit(server.chat, most)
-    return _with_labels(server) if settings.answer_mode == "option_logprobs" else server
+    return _with_labels(server) if encodes or settings.answer_mode == "option_logprobs" else server
 
 
 def require_sizing(server: Server, transport: Transport, sizing: Sizing) -> None:
     """A card of two blocks by three must reach the model at that size, which is below most checkpoints' least."""
     shape = (2 * sizing.rule.block_px, 3 * sizing.rule.block_px)
     card = _test_card(transport, shape)
-    card = card.sized(sizing.for_sized_frames(), sizing.visual_tokens(len(card.view.frame_times_s), shape))
+    visual_tokens = sizing.visual_tokens(len(card.view.frame_times_s), shape)
+    require_unresized(server, card.sized(sizing.for_sized_frames(), visual_tokens))
+
+
+def require_unresized(server: Server, card: Media) -> None:
     completion = _try(server.chat, card.parts, card.options | {"return_token_ids": True})
     if (count := (completion.get("prompt_token_ids") or []).count(server.placeholder_id)) != card.visual_tokens:
         raise UsageError(resized_message(count, card))
+
+
+def card_of(frames: NDArray[np.uint8]) -> Shown:
+    """Up to four frames as a clip."""
+    return Shown(
+        frame_ids=tuple(map(str, range(len(frames)))),
+        true_times_s=_TIMES_S[: len(frames)],
+        shape=(frames.shape[1], frames.shape[2]),
+        duration_s=_TIMES_S[-1] + 1,
+        numbering=_NUMBERING,
+        pixels=tuple(frames),
+    )
 
 
 def _identify(connection: Connection, name: str, thinking: bool, max_tokens: int) -> Server:
@@ -208,9 +237,8 @@ def _token_ids(chat: Chat, label: str) -> list[int]:
 
 
 def _test_card(transport: Transport | None, shape: tuple[int, int] = (_SIDE_PX, _SIDE_PX)) -> Media:
-    times_s = () if transport is None else _TIMES_S[:1] if transport == "images" else _TIMES_S
-    grey = np.full((len(times_s), *shape, 3), 128, np.uint8)
-    shown = Shown(true_times_s=times_s, duration_s=_TIMES_S[-1] + 1, numbering=_NUMBERING, pixels=tuple(grey))
+    count = 0 if transport is None else 1 if transport == "images" else len(_TIMES_S)
+    shown = card_of(np.full((count, *shape, 3), 128, np.uint8))
     if transport is None:
         return as_nothing(shown)
     return as_images(shown, tell_times=False) if transport == "images" else as_frames(shown)
