@@ -29,12 +29,12 @@ from vlmx.video.native import NativeRule
 from vlmx.video.sampler import Sampler
 
 DEFAULT_FRAME_SIZE = 640
-_MAX_CONCURRENCY = 512
-_CLIPS_A_REQUEST = 4  # in a batch, for each request in flight: the server idles only at a batch's end
+MAX_CONCURRENCY = 512
+CLIPS_A_REQUEST = 4  # in a batch, for each request in flight: the server idles only at a batch's end
 _VISUAL_TOKENS_A_BATCH = 2**15
 _LEAST_TOLERANCE, _GAPS_ALLOWED = 2e-3, 3
 _ROOM_TO_THINK = 256
-_RESIZES = {"letterbox": "bicubic, unpadded", "native": "bicubic, native", "crop": "bicubic, centre crop"}
+RESIZES = {"letterbox": "bicubic, unpadded", "native": "bicubic, native", "crop": "bicubic, centre crop"}
 
 
 class VllmModel(PipelineBackend):
@@ -60,7 +60,7 @@ class VllmModel(PipelineBackend):
     ) -> None:
         check_address(base_url, api_key_env)
         require_choice("model.transport", transport, get_args(Transport))
-        require_range("model.concurrency", concurrency, 1, _MAX_CONCURRENCY)
+        require_range("model.concurrency", concurrency, 1, MAX_CONCURRENCY)
         require_range("model.timeout_s", timeout_s, 0.1, 1e6)
         require_range("model.retries", retries, 0)
         check_device_name(device)
@@ -101,13 +101,13 @@ class VllmModel(PipelineBackend):
             reader=reader,
             sampler=sampler,
             generator=ServedGenerator(server, key, self._concurrency, server_samples=is_url),
-            batching=Batching(clips=_CLIPS_A_REQUEST * self._concurrency),
+            batching=Batching(clips=CLIPS_A_REQUEST * self._concurrency),
             reads_pixels=not is_url,
             pack=partial(self._media, reader, sampler, sizing, benchmark),
         )
         preprocessing: dict[str, Any] = {"transport": self._transport, "thinking": server.chat.thinking}
         if not is_url:
-            preprocessing |= {"resize": _RESIZES[settings.fit], "jpeg_quality": JPEG_QUALITY}
+            preprocessing |= {"resize": RESIZES[settings.fit], "jpeg_quality": JPEG_QUALITY}
         if sizing is not None:
             preprocessing |= asdict(sizing.rule)
         elif not is_url:
@@ -159,7 +159,7 @@ class VllmModel(PipelineBackend):
             reference=generator(server, content_key(key, "pixels")),
             planner=planner or BlockPlanner(),
             batching=Batching(
-                clips=_CLIPS_A_REQUEST * self._concurrency,
+                clips=CLIPS_A_REQUEST * self._concurrency,
                 pixels=_VISUAL_TOKENS_A_BATCH * tower.encoder.block_px**2 * tower.encoder.frames_per_step,
             ),
             device=tower.placement.device,

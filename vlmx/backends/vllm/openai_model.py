@@ -11,7 +11,7 @@ from vlmx.backends.frames import refuse_reuse
 from vlmx.backends.pipeline import PipelineBackend
 from vlmx.backends.stages.controls import Shown
 from vlmx.backends.stages.model import Batching, Setup
-from vlmx.backends.vllm.backend import _CLIPS_A_REQUEST, _MAX_CONCURRENCY, _RESIZES, DEFAULT_FRAME_SIZE
+from vlmx.backends.vllm.backend import CLIPS_A_REQUEST, DEFAULT_FRAME_SIZE, MAX_CONCURRENCY, RESIZES
 from vlmx.backends.vllm.connection import Connection, check_address
 from vlmx.backends.vllm.dialect import Dialect, negotiate
 from vlmx.backends.vllm.extra_body import checked_extra_body
@@ -47,7 +47,7 @@ class OpenAIModel(PipelineBackend):
         api_key_env: Operational[str | None] = None,
     ) -> None:
         check_address(base_url, api_key_env)
-        require_range("model.concurrency", concurrency, 1, _MAX_CONCURRENCY)
+        require_range("model.concurrency", concurrency, 1, MAX_CONCURRENCY)
         require_range("model.timeout_s", timeout_s, 0.1, 1e6)
         require_range("model.retries", retries, 0)
         self._name, self._base_url, self._extra_body = name, base_url, checked_extra_body(extra_body)
@@ -77,10 +77,10 @@ class OpenAIModel(PipelineBackend):
             reader=ClipReader(store, settings.decode_timeout_s),
             sampler=sampler,
             generator=ServedGenerator(server, key, self._concurrency, server_samples=False),
-            batching=Batching(clips=_CLIPS_A_REQUEST * self._concurrency),
+            batching=Batching(clips=CLIPS_A_REQUEST * self._concurrency),
             pack=partial(_media, benchmark),
         )
-        preprocessing = {"transport": "images", "resize": _RESIZES[settings.fit], "jpeg_quality": JPEG_QUALITY}
+        preprocessing = {"transport": "images", "resize": RESIZES[settings.fit], "jpeg_quality": JPEG_QUALITY}
         return BackendInfo(
             identity={
                 "served_model": self._name,
