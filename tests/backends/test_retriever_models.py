@@ -74,6 +74,15 @@ def test_weights_that_need_quick_gelu_get_it_whatever_the_architecture_says(fold
     assert ["QuickGELU" in repr(weights.load("cpu", "float32").model) for weights in (tagged, plain)] == [True, False]
 
 
+@pytest.mark.parametrize(("name", "warns"), [("ViT-B-32", True), ("ViT-B-32-quickgelu", False), ("ViT-S-32", False)])
+def test_a_bare_weights_file_names_the_quick_gelu_twin(tmp_path, monkeypatch, name, warns):
+    said = []
+    monkeypatch.setattr("vlmx.backends.retriever.clip.logger.handle", lambda record: said.append(record.getMessage()))
+    (tmp_path / "weights.pt").write_bytes(b"not read until a frame is embedded")
+    ClipRetriever(name=name, pretrained=str(tmp_path / "weights.pt")).find_weights(Store(None))
+    assert [message.endswith("ViT-B-32-quickgelu.") for message in said] == [True] * warns
+
+
 def test_other_weights_in_the_same_folder_are_another_model(folder, tmp_path):
     scores = [
         searched(

@@ -30,6 +30,8 @@ class Clip:
     """The frame rate of a folder of pictures, which has none of its own."""
     focus_s: tuple[Interval, ...] = ()
     """When given, frames come only from these stretches of the window, such as a retriever's finds."""
+    draw_name: str | None = field(default=None, repr=False)
+    """Seeds random draws in place of the file's name. A run sets it where other videos have that name too."""
 
 
 @dataclass(frozen=True, kw_only=True)

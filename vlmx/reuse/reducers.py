@@ -1,6 +1,7 @@
 """The reducers that ship. Each keeps the first step whole, and `keep_share` of all tokens."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,8 @@ class _Budgeted(Reducer):
 @dataclass(frozen=True)
 class Evs(_Budgeted):
     """Efficient Video Sampling (arXiv 2510.14624): the tokens least like the same place one step earlier, by cosine."""
+
+    draws: ClassVar[bool] = False
 
     def keep(self, visual: Visual) -> NDArray[np.bool_]:
         features = visual.features

@@ -17,6 +17,7 @@ from vlmx.runs.controls import held_to_control
 from vlmx.runs.folder.prompts import prompt_fields
 from vlmx.runs.folder.results_file import encode_row
 from vlmx.runs.folder.rows import unscored_row
+from vlmx.runs.gold_windows import PAST_THE_END, beyond_video, runs_past_end
 from vlmx.runs.preflight import require_expected_duration
 from vlmx.runs.wording import Wording
 from vlmx.scoring.rows import score_row
@@ -97,12 +98,17 @@ class Examiner:
 
     def _row(self, outcome: Outcome) -> Row:
         item, asked = self._waiting[outcome.item_id], self._asked.pop(outcome.item_id, None)
+        duration_s = None if asked is None else asked[0].duration_s
+        if fault := beyond_video(item, duration_s):
+            outcome = Outcome(item_id=item.item_id, error=fault, details={"failed": "item"})
+        elif runs_past_end(item, duration_s):
+            outcome = replace(outcome, warnings=(*outcome.warnings, PAST_THE_END))
         row = unscored_row(
             item,
             outcome,
             position=self._positions[item.item_id],
             pair_size=self._pair_sizes[item.pair_id or ""],
-            duration_s=None if asked is None else asked[0].duration_s,
+            duration_s=duration_s,
         )
         if outcome.error is None and self._stamps[item.clip.path] != _stamp(item.clip.path):
             raise VideoError(f"{item.clip.path} changed during the run. Resume it, which does this item again.")

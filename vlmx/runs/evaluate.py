@@ -31,7 +31,9 @@ from vlmx.runs.folder.released import read_back
 from vlmx.runs.folder.results_file import read_rows
 from vlmx.runs.folder.resume import Wanted, begin_or_resume
 from vlmx.runs.folder.summary import tally_for
+from vlmx.runs.idle_settings import idle_notes
 from vlmx.runs.loop import Recorder
+from vlmx.runs.namesakes import with_draw_names
 from vlmx.runs.progress import Progress
 from vlmx.runs.selection import select_unsharded, shard_of
 from vlmx.runs.together import run_together
@@ -97,7 +99,7 @@ class Job(Parts):
         if not (info.is_demo or self.options.allow_dirty):
             preflight.require_clean(environment)
         everything = self.benchmark.items()
-        selected = select_unsharded(everything, self.selection, info.name)
+        selected = with_draw_names(select_unsharded(everything, self.selection, info.name), everything)
         items = shard_of(selected, self.selection)
         preflight.require_gold(items, info)
         missing = preflight.items_without_video(items)
@@ -141,6 +143,7 @@ class Job(Parts):
         if self.settings.control != "none" and not backend.applies_control:
             notes.append(unvouched_note(self.settings.control))
         notes += unapplied_notes(self.settings, backend)
+        notes += idle_notes(self.settings, self.model, backend)
         preset = Preset(**self.config["preset"]) if self.config.get("preset") else None
         notes += departure_notes(preset, info, self.settings, backend, type(self.model).__name__)
         settings = {

@@ -1,5 +1,6 @@
 """`model=clip`: the retriever on open_clip."""
 
+import logging
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,8 @@ from vlmx.core.errors import UsageError
 from vlmx.store.disk import Store, content_key
 from vlmx.store.fingerprint import fingerprint
 from vlmx.video.fit import Fit
+
+logger = logging.getLogger(__name__)
 
 _CONFIG_FILE = "open_clip_config.json"
 _FITS: dict[str, Fit] = {"shortest": "cover", "longest": "letterbox", "squash": "stretch"}
@@ -67,6 +70,12 @@ def _of_architecture(name: str, pretrained: str, store: Store) -> Weights:
     elif not path.is_file():
         tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
         raise UsageError(f"pretrained={pretrained} is neither a file nor a tag of {name}. Its tags are: {tags}.")
+    elif (twin := f"{name}-quickgelu") in known:
+        logger.warning(
+            "%s runs with GELU, and %s does not say what it was trained with. If that was QuickGELU, as for OpenAI's, "
+            "MetaCLIP's and most of DFN's weights, the scores are wrong: set the name to %s.",
+            *(name, path.name, twin),
+        )
     watch = Watch.over(path.absolute())
     revision = content_key(open_clip.get_model_config(name), tag, fingerprint(path, store))
     # Left to itself, open_clip only warns when weights trained with QuickGELU are run with another activation.

@@ -102,7 +102,7 @@ def clip_rng(clip: Clip, seed: int) -> np.random.Generator:
 
 
 def clip_seed(clip: Clip, seed: int) -> int:
-    return int(content_key(seed, clip.path.name, clip.start_s, clip.end_s), 16)
+    return int(content_key(seed, clip.draw_name or clip.path.name, clip.start_s, clip.end_s), 16)
 
 
 def frame_label(time_s: float) -> str:

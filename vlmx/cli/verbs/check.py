@@ -20,6 +20,7 @@ from vlmx.core.records import Clip, Item
 from vlmx.runs import preflight
 from vlmx.runs.clip_rows import Examiner, clips_of
 from vlmx.runs.evaluate import Job
+from vlmx.runs.gold_windows import PAST_THE_END, beyond_video, runs_past_end
 from vlmx.runs.selection import select_items
 from vlmx.runs.tools.estimate import estimate_seconds
 from vlmx.store.disk import Store
@@ -54,9 +55,10 @@ def main_for_all(configs: Sequence[Mapping[str, Any]]) -> int:
     clips = {clip: (cell.job.benchmark, items[0]) for cell in every for clip, items in cell.clips.items()}
     durations_s = _check_videos(every[0].job, clips)
     print(f"Videos: {len(durations_s)} of {len(clips)} clips can be read.")
+    are_windows_sound = _check_windows(every, durations_s)
     if sample_clips and not _check_models(by_pass, sorted(durations_s, key=durations_s.__getitem__), sample_clips):
         return 1
-    return int(len(durations_s) < len(clips))
+    return int(len(durations_s) < len(clips) or not are_windows_sound)
 
 
 def _checked(config: Mapping[str, Any]) -> _Checked:
@@ -92,6 +94,20 @@ def _check_videos(job: Job, clips: Mapping[Clip, tuple[Benchmark, Item]]) -> dic
     finally:
         reader.close()
     return durations_s
+
+
+def _check_windows(cells: Sequence[_Checked], durations_s: Mapping[Clip, float]) -> bool:
+    """Print each true interval that is not wholly in its video. False if some item cannot be scored."""
+    timed = [(item, durations_s.get(clip)) for cell in cells for clip, items in cell.clips.items() for item in items]
+    faults, flags = [], []
+    for item, duration_s in timed:
+        if fault := beyond_video(item, duration_s):
+            faults.append(f"unscorable: item {item.item_id}: {fault}")
+        elif runs_past_end(item, duration_s):
+            flags.append(f"flagged: item {item.item_id}: {PAST_THE_END} The video lasts {duration_s:.1f} s.")
+    for finding in dict.fromkeys([*flags, *faults]):
+        print(f"  {plain(finding)}")
+    return not faults
 
 
 def _check_models(by_pass: Sequence[Sequence[_Checked]], readable: Sequence[Clip], sample_clips: int) -> bool:

@@ -20,6 +20,7 @@ from vlmx.runs.folder.prompts import has_same_prompt
 from vlmx.runs.folder.record import RunRecord, with_environment
 from vlmx.runs.folder.results_file import encode_row, read_rows, write_rows
 from vlmx.runs.folder.rows import item_fields
+from vlmx.runs.gold_windows import beyond_video
 from vlmx.runs.wording import Wording
 from vlmx.scoring.rows import score_row
 
@@ -160,6 +161,8 @@ def _cause(row: Row, item: Item, content: Mapping[str, Any], wanted: Wanted) -> 
         return None  # it is tried again in any case
     if content and content["video_digest"] != row["video_digest"]:
         return "their video's content"
+    if beyond_video(item, row.get("duration_s")):
+        return "a true interval beyond their video"
     focus_s = [list(stretch) for stretch in item.clip.focus_s]
     if row["folder_fps"] != item.clip.folder_fps or row.get("clip_focus_s", focus_s) != focus_s:
         return "their frame rate or window"
