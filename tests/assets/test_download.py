@@ -75,7 +75,7 @@ def test_a_drop_is_survived_where_ranges_are_ignored(hub, remote, tmp_path):
 
 
 def test_a_later_command_goes_on_where_one_gave_up(hub, remote, tmp_path):
-    hub.drops[remote.name] = [300_000, 0, 0, 0]
+    hub.drops[remote.name] = [300_000, *[0] * 6]
     with pytest.raises(FetchError, match=r"Gave up on big file\.zip"):
         download(remote, tmp_path / "file")
     assert not (tmp_path / "file").exists()
@@ -89,6 +89,35 @@ def test_a_busy_server_is_tried_again(hub, remote, tmp_path):
     hub.statuses = {"some/data": [502], remote.name: [429, 503]}
     download(hub_files("some/data", ["*.zip"])[0], tmp_path / "file")
     assert (tmp_path / "file").read_bytes() == DATA
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": 200}, {"RateLimit": '"resolvers";r=0;t=200'}])
+def test_a_rate_limit_is_waited_out_and_said(hub, remote, tmp_path, headers, monkeypatch):
+    said = []
+    monkeypatch.setattr("huggingface_hub.utils._http.logger.handle", lambda record: said.append(record.getMessage()))
+    hub.statuses, hub.status_headers = {"some/data": [429], remote.name: [429]}, headers
+    download(hub_files("some/data", ["*.zip"])[0], tmp_path / "file")
+    assert (tmp_path / "file").read_bytes() == DATA
+    assert hub.pauses_s == [201, 201] and sum("Waiting 201" in message for message in said) == 2
+
+
+@pytest.mark.parametrize("busy", ["some/data", "big file.zip"])
+def test_a_server_that_stays_busy_is_given_up_on(hub, remote, tmp_path, busy):
+    hub.statuses[busy] = [503] * 6
+    with pytest.raises(FetchError, match=r"Gave up on .*\(HTTP 503\).*run the same command"):
+        download(hub_files("some/data", ["*.zip"])[0], tmp_path / "file")
+
+
+def test_an_address_without_a_scheme_is_named(hub):
+    with pytest.raises(FetchError, match=r"Cannot request /videos\.zip"):
+        probe(Remote(url="/videos.zip", path="videos.zip"))
+
+
+def test_a_partial_download_of_vlmx_0_1_is_taken_up(hub, remote, tmp_path):
+    (tmp_path / f".file.{hashlib.sha256(DATA).hexdigest()[:12]}.partial").write_bytes(DATA[:250_000])
+    download(remote, tmp_path / "file")
+    assert (tmp_path / "file").read_bytes() == DATA
+    assert hub.sent == [(remote.name, 250_000, 450_000)]
 
 
 def test_a_wrong_byte_is_caught_and_nothing_is_left(hub, remote, tmp_path):

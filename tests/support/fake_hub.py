@@ -6,6 +6,7 @@ import re
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import quote, unquote, urlsplit
 
 import pytest
@@ -26,6 +27,8 @@ class FakeHub:
         self.file_headers = {}
         self.drops = {}  # name -> the numbers of bytes after which its next answers break off
         self.statuses = {}  # name, or repository -> the statuses of its next answers
+        self.status_headers = {}
+        self.pauses_s = []  # that the client asked for, and was spared
         self.quota_blocked = set()
         self.garbled = {}  # name -> how many more times it is sent with a wrong byte
         self.sent = []  # (name, first byte, byte count)
@@ -54,8 +57,7 @@ class FakeHub:
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     from huggingface_hub import constants
-
-    from vlmx.assets import transfer
+    from huggingface_hub.utils import _http
 
     served = FakeHub()
     monkeypatch.setenv("HF_ENDPOINT", served.url)
@@ -69,7 +71,7 @@ def hub(monkeypatch, tmp_path):
     )
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "hf_home" / "token"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(transfer, "RETRY_PAUSES_S", (0.0, 0.0))
+    monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=served.pauses_s.append))
     yield served
     served.close()
 
@@ -97,7 +99,7 @@ class _Handler(BaseHTTPRequestHandler):
         if repo_id not in hub.repos:
             return self._send(401, {"X-Error-Code": "RepoNotFound"})
         if hub.statuses.get(repo_id):
-            return self._send(hub.statuses[repo_id].pop(0))
+            return self._send(hub.statuses[repo_id].pop(0), hub.status_headers)
         files, commit = hub.repos[repo_id], hub.commit(repo_id)
         if revision not in ("main", commit):
             return self._send(404, {"X-Error-Code": "RevisionNotFound"})
@@ -114,7 +116,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _file(self, hub, path, data):
         name = path.rpartition("/")[2]
         if hub.statuses.get(name):
-            return self._send(hub.statuses[name].pop(0))
+            return self._send(hub.statuses[name].pop(0), hub.status_headers)
         if name in hub.quota_blocked:
             return self._send(200, {"Content-Type": "text/html; charset=utf-8"}, QUOTA_PAGE)
         start, status, headers = 0, 200, {"Content-Type": "application/octet-stream", **hub.file_headers}

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
+from urllib.parse import quote
 
 from vlmx.assets.errors import FetchError
 from vlmx.assets.paths import stays_inside
-from vlmx.assets.transfer import PASSING_STATUSES, PassingError, Remote, pause_or_give_up
+from vlmx.assets.transfer import TIMEOUT_S, Remote, explaining_failures
 
 
 def hub_files(repo_id: str, patterns: Sequence[str], revision: str = "main") -> list[Remote]:
@@ -16,13 +17,8 @@ def hub_files(repo_id: str, patterns: Sequence[str], revision: str = "main") -> 
 
     page = f"{constants.ENDPOINT}/datasets/{repo_id}"
     remedy = f"If the dataset is gated, accept its terms at {page}, then run `hf auth login` or set HF_TOKEN."
-    failures = 0
-    while True:
-        try:
-            commit, entries = _listing(repo_id, revision, remedy)
-            break
-        except PassingError as error:
-            failures = pause_or_give_up(Remote(url=page, path=repo_id), error, failures)
+    with explaining_failures(Remote(url=page, path=repo_id)):
+        commit, entries = _listing(repo_id, revision, remedy)
     headers = build_hf_headers(library_name="vlmx")
     found = [
         Remote(
@@ -47,23 +43,23 @@ def hub_files(repo_id: str, patterns: Sequence[str], revision: str = "main") -> 
 
 
 def _listing(repo_id: str, revision: str, remedy: str) -> tuple[str, list[Any]]:
-    from httpx2 import HTTPError
     from huggingface_hub import HfApi, errors
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
     api = HfApi()
     try:
-        commit = api.dataset_info(repo_id, revision=revision, timeout=60).sha or revision
+        # `api.dataset_info` asks the same, but gives up at the first rate limit.
+        url = f"{api.endpoint}/api/datasets/{repo_id}/revision/{quote(revision, safe='')}"
+        response = http_backoff("GET", url, headers=build_hf_headers(library_name="vlmx"), timeout=TIMEOUT_S)
+        hf_raise_for_status(response)
+        commit = dict(response.json()).get("sha") or revision
         return commit, list(api.list_repo_tree(repo_id, repo_type="dataset", revision=commit, recursive=True))
     except errors.RevisionNotFoundError as error:
         raise FetchError(f"The dataset {repo_id} has no revision {revision}. Correct benchmark.revision.") from error
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        if status in PASSING_STATUSES:
-            raise PassingError(f"HTTP {status}") from error
+        if status in (408, 429) or status >= 500:  # no refusal, so a token would not help
+            raise
         raise FetchError(f"The hub refused to list the dataset {repo_id} (HTTP {status}). {remedy}") from error
-    except errors.OfflineModeIsEnabled as error:
-        raise FetchError(f"Cannot fetch {repo_id} while HF_HUB_OFFLINE is set. Unset it.") from error
-    except (HTTPError, OSError) as error:
-        raise PassingError(f"the connection failed: {error}") from error
     except ValueError as error:
         raise FetchError(f"{api.endpoint} did not answer as a hub does ({error}). Check HF_ENDPOINT.") from error

@@ -19,10 +19,10 @@ def plain(text: object) -> str:
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    cells = [[plain(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    from tabulate import tabulate  # slow to import
+
+    headings, *cells = ([plain(cell) for cell in row] for row in (header, *rows))
+    return tabulate(cells, headings, disable_numparse=True, preserve_whitespace=True)
 
 
 def command(*arguments: object) -> str:

@@ -46,21 +46,16 @@ def shard_of(items: Sequence[Item], selection: Selection) -> list[Item]:
     """Deal out videos, joined wherever a pair spans two, each to the shard with the fewest items so far."""
     if selection.shard_count == 1:
         return list(items)
-    parent: dict[str, str] = {}
+    from scipy.cluster.hierarchy import DisjointSet  # slow to import
 
-    def root(key: str) -> str:
-        while parent.setdefault(key, key) != key:
-            parent[key] = parent[parent[key]]
-            key = parent[key]
-        return key
-
+    clusters = DisjointSet(key for item in items for key in (_unit_key(item), f"video:{item.video_id}"))
     for item in items:
-        parent[root(_unit_key(item))] = root(f"video:{item.video_id}")
+        clusters.merge(_unit_key(item), f"video:{item.video_id}")
     loads, shards = [0] * selection.shard_count, {}
-    for cluster, size in Counter(root(_unit_key(item)) for item in items).items():
+    for cluster, size in Counter(clusters[_unit_key(item)] for item in items).items():
         shards[cluster] = loads.index(min(loads))
         loads[shards[cluster]] += size
-    return [item for item in items if shards[root(_unit_key(item))] == selection.shard_index]
+    return [item for item in items if shards[clusters[_unit_key(item)]] == selection.shard_index]
 
 
 def _unit_key(item: Item) -> str:

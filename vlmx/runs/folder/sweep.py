@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from natsort import natsorted
+
 from vlmx.core.errors import UsageError
 from vlmx.runs.folder.files import RECORD, Run, load_run, write_json, write_results, writing
 from vlmx.runs.loop import INTERRUPTED
@@ -45,11 +47,7 @@ def cell_folder_name(overrides: Mapping[str, str]) -> str:
 
 def cell_folders(folder: Path) -> list[Path]:
     """The runs directly below a folder, with numbers in their names in numeric order."""
-
-    def natural(path: Path) -> list[Any]:
-        return [int(part) if number % 2 else part for number, part in enumerate(re.split(r"(\d+)", path.name))]
-
-    return sorted((record.parent for record in folder.glob(f"*/{RECORD}")), key=natural)
+    return natsorted((record.parent for record in folder.glob(f"*/{RECORD}")), key=lambda path: path.name)
 
 
 def close_abandoned(folder: Path, ended: Collection[Path]) -> list[Run]:
