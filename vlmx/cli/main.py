@@ -66,22 +66,25 @@ def _dispatch(arguments: Sequence[str]) -> int:
     with _as_argv(hydra_arguments):
         if verb == "run":
             return run_jobs(compose_and_call, arguments)
-        configs: list[dict[str, Any]] = []
-        compose_and_call(partial(_collect, configs))()
-    if not configs:  # --cfg or --info
-        return 0
+        together: list[dict[str, Any]] = []
+        statuses: list[int] = []
+        # A status is kept, since Hydra would add a line of its own to an error.
+        compose_and_call(lambda config: statuses.append(_status_of(partial(_call_verb, verb, together, config))))()
+    if together and not any(statuses):
+        return _status_of(partial(import_module(f"vlmx.cli.verbs.{verb}").main_for_all, together))
+    return max(statuses, default=0)
+
+
+def _call_verb(verb: str, together: list[dict[str, Any]], config: DictConfig) -> int | None:
+    """Within Hydra's job, which `fetch` reads. A verb that takes a whole sweep at once has its configs gathered."""
+    from vlmx.cli.config import resolved
     from vlmx.cli.typed import call_checked
 
     module = import_module(f"vlmx.cli.verbs.{verb}")
     if hasattr(module, "main_for_all"):
-        return _status_of(partial(module.main_for_all, configs))
-    return max(_status_of(partial(call_checked, module.main, config)) for config in configs)
-
-
-def _collect(configs: list[dict[str, Any]], config: DictConfig) -> None:
-    from vlmx.cli.config import resolved
-
-    configs.append(resolved(config))
+        together.append(resolved(config))
+        return None
+    return call_checked(module.main, resolved(config))
 
 
 def _status_of(verb: Callable[[], int | None]) -> int:
