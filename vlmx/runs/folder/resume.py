@@ -14,18 +14,18 @@ from vlmx.core.errors import UsageError
 from vlmx.core.records import Item, Row
 from vlmx.core.values import CODE
 from vlmx.runs.folder import files, holdout, released
+from vlmx.runs.folder.files import SUPERSEDED
 from vlmx.runs.folder.footage import video_bytes, video_content
 from vlmx.runs.folder.identity import BACKEND, Differences, conflicts, describe_differences, differing, flatten, is_code
 from vlmx.runs.folder.prompts import has_same_prompt
 from vlmx.runs.folder.record import RunRecord, with_environment
 from vlmx.runs.folder.results_file import encode_row, read_rows, write_rows
 from vlmx.runs.folder.rows import item_fields
+from vlmx.runs.gold_windows import beyond_video
 from vlmx.runs.wording import Wording
 from vlmx.scoring.rows import score_row
 
 logger = logging.getLogger(__name__)
-
-SUPERSEDED = "superseded.jsonl"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,6 +160,8 @@ def _cause(row: Row, item: Item, content: Mapping[str, Any], wanted: Wanted) -> 
         return None  # it is tried again in any case
     if content and content["video_digest"] != row["video_digest"]:
         return "their video's content"
+    if beyond_video(item, row.get("duration_s")):
+        return "a true interval beyond their video"
     focus_s = [list(stretch) for stretch in item.clip.focus_s]
     if row["folder_fps"] != item.clip.folder_fps or row.get("clip_focus_s", focus_s) != focus_s:
         return "their frame rate or window"

@@ -4,10 +4,12 @@ import hashlib
 import json
 import re
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from natsort import natsorted
 
 from vlmx.core.errors import UsageError
 from vlmx.runs.folder.files import RECORD, Run, load_run, write_json, write_results, writing
@@ -28,6 +30,11 @@ def begin_sweep(folder: Path, name: str, swept_keys: list[str]) -> dict[str, Any
     return sweep
 
 
+def note_cells(folder: Path, sweep: Mapping[str, Any], cells: Iterable[Path]) -> None:
+    """So that a sweep which was cut short between two cells is not taken for a whole one."""
+    write_json(folder / SWEEP, {**sweep, "cells": list(dict.fromkeys(cell.name for cell in cells))})
+
+
 def read_sweep(folder: Path) -> dict[str, Any] | None:
     path = folder / SWEEP
     try:
@@ -45,11 +52,7 @@ def cell_folder_name(overrides: Mapping[str, str]) -> str:
 
 def cell_folders(folder: Path) -> list[Path]:
     """The runs directly below a folder, with numbers in their names in numeric order."""
-
-    def natural(path: Path) -> list[Any]:
-        return [int(part) if number % 2 else part for number, part in enumerate(re.split(r"(\d+)", path.name))]
-
-    return sorted((record.parent for record in folder.glob(f"*/{RECORD}")), key=natural)
+    return natsorted((record.parent for record in folder.glob(f"*/{RECORD}")), key=lambda path: path.name)
 
 
 def close_abandoned(folder: Path, ended: Collection[Path]) -> list[Run]:
