@@ -60,6 +60,14 @@ def test_videos_of_one_name_each_get_a_draw_whatever_the_selection_and_root(tmp_
     assert shuffles(tmp_path / "c", videos, shard_index=1, shard_count=2).items() < whole.items()
 
 
+def test_rows_that_shared_a_draw_are_run_again_on_a_resume(tmp_path, monkeypatch):
+    videos = ["c1/video.mp4", "c2/video.mp4"]
+    with monkeypatch.context() as patch:
+        patch.setattr("vlmx.runs.namesakes._likeness", lambda clip: clip.path)
+        assert len(set(shuffles(tmp_path, videos).values())) == 1
+    assert len(set(shuffles(tmp_path, videos).values())) == 2
+
+
 @pytest.mark.parametrize("video_id", ["", "one film"])
 def test_namesakes_without_ids_of_their_own_are_named_below_their_root(tmp_path, video_id):
     paths = [tmp_path / "c1/video.mp4", tmp_path / "c2/video.mp4"]

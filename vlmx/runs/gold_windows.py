@@ -23,4 +23,4 @@ def runs_past_end(item: Item, duration_s: float | None) -> bool:
 
 
 def _windows_s(item: Item) -> tuple[Interval, ...]:
-    return () if item.interval_s is None else (item.interval_s,)
+    return () if item.interval_s is None else (item.interval_s, *item.other_intervals_s)

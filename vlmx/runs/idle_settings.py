@@ -6,7 +6,7 @@ from vlmx.core.protocols import Backend, BackendInfo
 from vlmx.core.settings import Settings
 
 _NEED_TWO_FRAMES = ("single_frame", "shuffled", "reversed", "random_reuse")
-_DRAWN = ("single_frame", "shuffled", "random_reuse", "oracle_window")
+DRAWN_CONTROLS = ("single_frame", "shuffled", "random_reuse", "oracle_window")
 
 
 def idle_notes(settings: Settings, model: Backend, backend: BackendInfo) -> Iterator[str]:
@@ -18,7 +18,7 @@ def idle_notes(settings: Settings, model: Backend, backend: BackendInfo) -> Iter
     if settings.control != "oracle_window" and (given := settings.changed("oracle_margin_s")):
         yield f"{given[0]} changes nothing without control=oracle_window."
     has_one_order = settings.control == "shuffled" and most_frames == 2  # a shuffle is never the true order
-    control_draws = settings.control in _DRAWN and not is_control_idle and not has_one_order
+    control_draws = settings.control in DRAWN_CONTROLS and not is_control_idle and not has_one_order
     reducer_draws = settings.reducer is not None and getattr(settings.reducer, "draws", True)
     if settings.changed("seed") and not (control_draws or reducer_draws or settings.temperature):
         unless = "" if type(model).__module__.startswith("vlmx.") else ", unless your backend reads it"

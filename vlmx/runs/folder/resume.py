@@ -22,6 +22,7 @@ from vlmx.runs.folder.record import RunRecord, with_environment
 from vlmx.runs.folder.results_file import encode_row, read_rows, write_rows
 from vlmx.runs.folder.rows import item_fields
 from vlmx.runs.gold_windows import beyond_video
+from vlmx.runs.idle_settings import DRAWN_CONTROLS
 from vlmx.runs.wording import Wording
 from vlmx.scoring.rows import score_row
 
@@ -162,6 +163,8 @@ def _cause(row: Row, item: Item, content: Mapping[str, Any], wanted: Wanted) -> 
         return "their video's content"
     if beyond_video(item, row.get("duration_s")):
         return "a true interval beyond their video"
+    if row.get("draw_name") != item.clip.draw_name and wanted.record.settings.get("control") in DRAWN_CONTROLS:
+        return "a draw that videos of one name shared"
     focus_s = [list(stretch) for stretch in item.clip.focus_s]
     if row["folder_fps"] != item.clip.folder_fps or row.get("clip_focus_s", focus_s) != focus_s:
         return "their frame rate or window"

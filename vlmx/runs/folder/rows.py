@@ -49,6 +49,7 @@ def unscored_row(
         "clip_end_s": item.clip.end_s,
         "clip_focus_s": [list(stretch) for stretch in item.clip.focus_s],
         "folder_fps": item.clip.folder_fps,
+        **({"draw_name": item.clip.draw_name} if item.clip.draw_name else {}),
         "duration_s": duration_s,
         "pair_id": item.pair_id,
         "pair_size": pair_size,
