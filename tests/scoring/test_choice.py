@@ -448,6 +448,7 @@ def test_labels_run_on_past_z():
 def test_text_before_a_closing_thought_never_matters():
     rng = random.Random(0)
     replies = [case for template in lines(CLEAR) for case in filled(template)]
+    replies = [(reply, index) for reply, index in replies if "_end|>" not in reply and "<end_of" not in reply]
     for _ in range(300):
         (thought, _), (reply, index) = rng.sample(replies, 2)
         assert parse_choice(f"{thought}</think>{reply}", ACTIONS) == index

@@ -1,6 +1,6 @@
 """Reads which option a reply chooses. A reply that could mean two things is a failure, never a guess."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import pairwise
@@ -11,7 +11,7 @@ from vlmx.scoring.replies import plain_text, spoken_text
 
 __all__ = ["option_label", "parse_choice"]
 
-_CONTEXT_CHARACTERS = 120
+_CONTEXT_CHARACTERS, _SENTENCE_CHARACTERS = 120, 320
 _WORDS_AFTER_ONE_WORD_OPTION = 3  # past this, "red" or "2" is a detail of some other statement
 
 
@@ -35,16 +35,27 @@ class _Claim:
     by_text: bool
     opens_line: bool
     role: _Role
+    is_concluded: bool
+    after: str
+    """The rest of its sentence, up to any reason."""
 
 
 def parse_choice(text: str, options: Sequence[str], *, truncated: bool = False) -> int | None:
     """The index of the option that `text` chooses, or None. docs/parsing.md gives the rules."""
     spoken = spoken_text(text)
-    claims = [_claim(spoken, group) for group in _joined(spoken, find_mentions(spoken, options))]
-    chosen = _choose(spoken, claims, options)
-    if chosen is None or len(chosen.indices) != 1:
+    for index, option in enumerate(options):  # "B-right" is a label and its text, unlike "B-movie"
+        spoken = spoken.replace(f"{option_label(index)}-{option or ' '}", f"{option_label(index)} - {option}")
+    claims = [_claim(spoken, group, options) for group in _joined(spoken, find_mentions(spoken, options))]
+    firm = [claim for claim in claims if claim.role in (_Role.DECLARED, _Role.ALONE)]
+    question = phrases.NEW_QUESTION.search(spoken)
+    if question and firm and firm[0].by_label and firm[0].end <= question.start():
+        return parse_choice(spoken[: question.start()], options)  # it answered, then made up a question of its own
+    chosen = _firm_choice(spoken, firm, claims, options) if firm else _prose_choice(spoken, claims, options, truncated)
+    if chosen is None or len(chosen.indices) != 1 or phrases.GIVES_UP.search(spoken, chosen.end):
         return None
-    if truncated and not chosen.by_label and _could_become_another(spoken[chosen.start :], chosen, options):
+    # More tokens could have made a longer option of the last words, as "1" becomes "12".
+    others = (plain_text(option).lower() for index, option in enumerate(options) if index not in chosen.indices)
+    if truncated and not chosen.by_label and any(spoken[chosen.start :].lower() in o.rstrip(".")[:-1] for o in others):
         return None
     is_withdrawn = any(
         claim.start > chosen.start and claim.indices >= chosen.indices and (claim.by_label or not chosen.by_label)
@@ -54,62 +65,47 @@ def parse_choice(text: str, options: Sequence[str], *, truncated: bool = False) 
     return None if is_withdrawn else next(iter(chosen.indices))
 
 
-def _could_become_another(last_words: str, chosen: _Claim, options: Sequence[str]) -> bool:
-    """Whether more tokens could have made a longer option of them, as "1" becomes "12"."""
-    others = (plain_text(option) for index, option in enumerate(options) if index not in chosen.indices)
-    return any(last_words.lower() in other.lower().rstrip(".")[:-1] for other in others)
-
-
 def _joined(text: str, mentions: Sequence[Mention]) -> list[list[Mention]]:
     groups: list[list[Mention]] = []
     for mention in mentions:
-        if groups and _continues(text, groups[-1], mention):
-            groups[-1].append(mention)
-        else:
-            groups.append([mention])
+        if not groups or not _continues(text, groups[-1][-1], mention):
+            groups.append([])
+        groups[-1].append(mention)
     return groups
 
 
-def _continues(text: str, group: Sequence[Mention], mention: Mention) -> bool:
-    last = group[-1]
+def _continues(text: str, last: Mention, mention: Mention) -> bool:
     gap = text[last.end : mention.start]
-    if phrases.ALTERNATIVE.fullmatch(gap):
-        return True
     # In "C, B is wrong" and "No, yes" a comma starts a new clause; in "A, B" it makes a list.
     is_listed = ends_phrase(text, mention.end) or phrases.ALTERNATIVE_AHEAD.match(text, mention.end) or "," not in gap
-    return bool(phrases.LIST_GAP.fullmatch(gap) and is_listed)
+    return bool(phrases.ALTERNATIVE.fullmatch(gap) or (phrases.LIST_GAP.fullmatch(gap) and is_listed))
 
 
-def _claim(text: str, group: Sequence[Mention]) -> _Claim:
-    start = group[0].start
-    before = text[max(start - _CONTEXT_CHARACTERS, 0) : start]
+def _claim(text: str, group: Sequence[Mention], options: Sequence[str]) -> _Claim:
+    start, end, indices = group[0].start, group[-1].end, frozenset(mention.index for mention in group)
+    before, (lead, rest) = text[max(start - _CONTEXT_CHARACTERS, 0) : start], _sentence_around(text, start, end)
     opens_line = phrases.OPENS_LINE.fullmatch(before.rpartition("\n")[2]) is not None
-    return _Claim(
-        start=start,
-        end=group[-1].end,
-        indices=frozenset(mention.index for mention in group),
-        by_label=any(mention.by_label for mention in group),
-        by_text=any(mention.by_text for mention in group),
-        opens_line=opens_line,
-        role=_role(text, group, before, opens_line),
-    )
+    by_label, by_text = any(mention.by_label for mention in group), any(mention.by_text for mention in group)
+    # Where the options are directions, "left hand" and "on the left" do not name one.
+    is_place = not by_label and phrases.PLACE.match(text, start) and phrases.DIRECTION.search(" ".join(options))
+    role = _Role.PASSING if is_place else _role(text, group, before, opens_line)
+    is_concluded, after = bool(phrases.CONCLUSION.search(lead)), phrases.REASON_AHEAD.split(rest)[0]
+    return _Claim(start, end, indices, by_label, by_text, opens_line, role, is_concluded, after)
 
 
 def _role(text: str, group: Sequence[Mention], before: str, opens_line: bool) -> _Role:
     first, end = group[0], group[-1].end
     after = text[end : end + _CONTEXT_CHARACTERS]
-    sentence_before = phrases.SENTENCE_END.split(before)[-1]
-    complete = ends_phrase(text, end)
+    sentence_before, sentence_after = _sentence_around(text, first.start, end)
+    complete, cue = ends_phrase(text, end), phrases.DECLARES_NEXT.search(before)
 
     if phrases.REJECTS_NEXT.search(before) or phrases.REJECTS_PREVIOUS.match(after):
         return _Role.REJECTED
-    if phrases.QUESTION_AHEAD.match(after) or phrases.SUPPOSITION.search(sentence_before):
+    if phrases.SUPPOSITION.search(sentence_before) or phrases.CONDITION_AHEAD.match(after):
+        return _Role.POSSIBLE if cue and "would" not in cue.group() else _Role.PASSING
+    qualified = not first.by_label and (phrases.QUALIFIES_NEXT.search(before) or phrases.QUALIFIED.match(text, end))
+    if qualified or phrases.QUESTION_AHEAD.match(after) or (phrases.LIMIT_AHEAD.match(after) and not first.by_text):
         return _Role.PASSING
-    if phrases.LIMIT_AHEAD.match(after) and first.by_label and not first.by_text:
-        return _Role.PASSING
-    if not first.by_label and (phrases.QUALIFIES_NEXT.search(before) or phrases.QUALIFIES_PREVIOUS.match(text, end)):
-        return _Role.PASSING
-    cue = phrases.DECLARES_NEXT.search(before)
     is_label = first.marked or (first.by_label and text[first.start].isupper())
     stands_out = complete or (is_label and not phrases.VERB_AHEAD.match(after))
     if cue and stands_out and (":" in cue.group() or not _is_doubted(before[: cue.start()])):
@@ -127,10 +123,16 @@ def _role(text: str, group: Sequence[Mention], before: str, opens_line: bool) ->
     if opens_line and (complete or is_heading):
         return _Role.ALONE
     if not first.by_label:
-        clause_after = phrases.CLAUSE_END.split(phrases.SENTENCE_END.split(after)[0])[0]
-        return _Role.PASSING if not complete and phrases.DOUBT.search(clause_after) else _Role.ASSERTED
-    is_linked = opens_clause or (first.marked and phrases.LINKS_NEXT.search(before))
+        is_doubted = not complete and phrases.DOUBT.search(phrases.CLAUSE_END.split(sentence_after)[0])
+        return _Role.PASSING if is_doubted or phrases.ASIDE.search(sentence_before) else _Role.ASSERTED
+    is_plain = (first.marked or (is_label and after == ".")) and not phrases.ASIDE.search(sentence_before)
+    is_linked = opens_clause or (is_plain and phrases.LINKS_NEXT.search(before))
     return _Role.ASSERTED if complete and is_linked and not after.startswith(":") else _Role.PASSING
+
+
+def _sentence_around(text: str, start: int, end: int) -> tuple[str, str]:
+    before, after = text[max(start - _SENTENCE_CHARACTERS, 0) : start], text[end : end + _SENTENCE_CHARACTERS]
+    return phrases.SENTENCE_END.split(before)[-1], phrases.SENTENCE_END.split(after)[0]
 
 
 def _is_doubted(before: str) -> bool:
@@ -138,16 +140,16 @@ def _is_doubted(before: str) -> bool:
     return phrases.DOUBT.search(phrases.CLAUSE_END.split(phrases.SENTENCE_END.split(before)[-1])[-1]) is not None
 
 
-def _choose(text: str, claims: Sequence[_Claim], options: Sequence[str]) -> _Claim | None:
-    firm = [claim for claim in claims if claim.role in (_Role.DECLARED, _Role.ALONE)]
-    if not firm:
-        return _only_assertion(text, claims, options)
+def _firm_choice(text: str, firm: list[_Claim], claims: Sequence[_Claim], options: Sequence[str]) -> _Claim | None:
     declared = [claim for claim in firm if claim.role is _Role.DECLARED]
     if not declared:
-        if _is_unfinished_review(text, firm[0], claims) or _opens_a_list(text, firm[0], claims):
-            return None
+        follows_others = any(claim.opens_line and claim.start < firm[0].start for claim in claims)
+        if follows_others or phrases.REVIEW.search(text, 0, firm[0].start) or _opens_a_list(text, firm[0], claims):
+            return None  # it was cut short while going through the options
         if not firm[0].by_label and not _is_sole_topic(text, firm[0], options):
             return None
+    elif not declared[-1].by_label and _rewords_another(declared[-1].after, declared[-1], options):
+        return None
     elif len({claim.indices for claim in claims if claim.opens_line and claim.role is not _Role.DECLARED}) > 1:
         firm = declared  # the options were gone through one by one
     else:
@@ -156,15 +158,11 @@ def _choose(text: str, claims: Sequence[_Claim], options: Sequence[str]) -> _Cla
     for previous, claim in pairwise(firm):
         if not settled or claim.indices != previous.indices:
             settled = any(cue.search(text, previous.end, claim.start) for cue in (phrases.CORRECTION, phrases.FINAL))
+            if previous.role is _Role.ALONE and not previous.by_text and claim.role is _Role.DECLARED:
+                settled |= bool(phrases.HEADS_PROSE.match(text, previous.end, claim.start))
     if not settled or _is_contradicted(text, firm[-1], claims):
         return None
     return _after_second_thoughts(text, firm[-1], claims)
-
-
-def _is_unfinished_review(text: str, first: _Claim, claims: Sequence[_Claim]) -> bool:
-    """A reply cut short while going through the options has chosen none of them."""
-    follows_others = any(claim.opens_line and claim.start < first.start for claim in claims)
-    return follows_others or phrases.REVIEW.search(text, 0, first.start) is not None
 
 
 def _opens_a_list(text: str, first: _Claim, claims: Sequence[_Claim]) -> bool:
@@ -180,10 +178,8 @@ def _opens_a_list(text: str, first: _Claim, claims: Sequence[_Claim]) -> bool:
 def _is_contradicted(text: str, chosen: _Claim, claims: Sequence[_Claim]) -> bool:
     """Whether a label's next sentence states another option's text, while its own text appears nowhere."""
     quoted = [claim for claim in claims if claim.by_text and claim.role is not _Role.REJECTED]
-    if not quoted or any(claim.indices == chosen.indices for claim in quoted):
-        return False
     rival = next((claim for claim in quoted if claim.start >= chosen.end), None)
-    if rival is None or rival.role is not _Role.ASSERTED:
+    if rival is None or rival.role is not _Role.ASSERTED or any(claim.indices == chosen.indices for claim in quoted):
         return False
     if text[rival.start : rival.end].isalpha() and not ends_phrase(text, rival.end):
         return False  # one word that describes something else: "the red ball"
@@ -196,10 +192,7 @@ def _after_second_thoughts(text: str, chosen: _Claim, claims: Sequence[_Claim]) 
     later = [claim for claim in claims if claim.start >= chosen.end and claim.role is not _Role.REJECTED]
     correction = phrases.CORRECTION.search(text, chosen.end)
     if correction is None:
-        contested = any(
-            claim.by_label and claim.indices != chosen.indices and claim.role in (_Role.ASSERTED, _Role.POSSIBLE)
-            for claim in later
-        )
+        contested = any(claim.indices != chosen.indices and _contests(text, claim, chosen) for claim in later)
         return None if contested or phrases.HEDGE_AHEAD.match(text, chosen.end) else chosen
     revised = [claim for claim in later if claim.start >= correction.end()]
     if not revised or any(claim.indices != revised[0].indices for claim in revised):
@@ -209,42 +202,74 @@ def _after_second_thoughts(text: str, chosen: _Claim, claims: Sequence[_Claim]) 
     return last if is_settled and (last.by_label or last.indices == chosen.indices) else None
 
 
-def _only_assertion(text: str, claims: Sequence[_Claim], options: Sequence[str]) -> _Claim | None:
-    """In free prose, the one option that is asserted while no other is left standing."""
+def _contests(text: str, rival: _Claim, chosen: _Claim) -> bool:
+    if rival.role is _Role.ALONE:  # "The answer is:", and then all the options
+        return text[chosen.end : rival.start] == "\n" and chosen.by_text
+    is_weighty = rival.by_label or (rival.is_concluded and not chosen.by_label)
+    return is_weighty and rival.role in (_Role.ASSERTED, _Role.POSSIBLE)
+
+
+def _prose_choice(text: str, claims: Sequence[_Claim], options: Sequence[str], truncated: bool) -> _Claim | None:
+    """One statement decides: an opening one that is followed by its reasons, or else the concluding one."""
     asserted = [claim for claim in claims if claim.role is _Role.ASSERTED]
     if not asserted:
         return None
-    chosen = asserted[-1]
-    if any(claim.indices != chosen.indices and claim.role is not _Role.REJECTED for claim in claims):
+    letters = list(text)
+    for claim in claims:  # an option's own words and full stops are no cues
+        letters[claim.start : claim.end] = "_" * (claim.end - claim.start)
+    sentences = list(phrases.SENTENCE.finditer(bare := "".join(letters)))
+    first = next(sentence for sentence in sentences if sentence.end() >= asserted[0].end)
+    is_explained = asserted[0].by_label or (first is sentences[0] and phrases.REASONS.match(bare, first.end()))
+    conclusions = [each for each in sentences if not is_explained and phrases.CONCLUSION.search(each.group())]
+    statement = conclusions[-1] if conclusions else first
+    chosen = next((claim for claim in asserted if statement.start() <= claim.start < statement.end()), None)
+    if chosen is None or phrases.CORRECTION.search(text, chosen.end) or phrases.HEDGE_AHEAD.match(text, chosen.end):
         return None
-    if phrases.CORRECTION.search(text, chosen.end) or phrases.HEDGE_AHEAD.match(text, chosen.end):
-        return None
-    if any(claim.by_label for claim in asserted):
-        return None if phrases.REFUSAL.search(text, chosen.end) else chosen
+    for rival in (claim for claim in claims if claim.indices != chosen.indices and claim.role is not _Role.REJECTED):
+        is_overruled = conclusions and rival.end <= statement.start()
+        if not is_overruled and not (rival.start >= statement.end() and _is_set_apart(bare, rival)):
+            return None
+    if chosen.by_label:
+        is_cut = truncated and statement is sentences[-1] is not sentences[0]
+        return None if is_cut or phrases.REFUSAL.search(bare, chosen.end) else chosen
     # An option's words deep inside a description, or in a reply cut short, are not a choice.
-    if phrases.SENTENCE_END.search(text, 0, asserted[0].start) and not phrases.CONCLUSION.search(text, 0, chosen.start):
+    is_last_word = statement is sentences[-1] and phrases.ENDS_ON_VALUE.search(statement.group())
+    is_placed = statement is sentences[0] or (not truncated and (conclusions or is_last_word))
+    if not is_placed or phrases.MOVES_ON.match(bare, statement.end()) or phrases.TWO_WAYS.search(statement.group()):
         return None
-    rest = list(text)
-    for claim in claims:
-        if claim.role is _Role.REJECTED:
-            rest[claim.start : claim.end] = " " * (claim.end - claim.start)
-    return chosen if _is_sole_topic("".join(rest), chosen, options) else None
+    return chosen if _is_sole_topic(bare, chosen, options) else None
+
+
+def _is_set_apart(text: str, rival: _Claim) -> bool:
+    """Whether the reasons name another option only as what is not, or what would be."""
+    before, after = _sentence_around(text, rival.start, rival.end)
+    stands = rival.role is _Role.POSSIBLE or (rival.role is _Role.ASSERTED and (rival.by_label or rival.is_concluded))
+    return not stands and bool(phrases.SETS_APART.search(phrases.NEW_STATEMENT.split(before)[-1]) or " would " in after)
 
 
 def _is_sole_topic(text: str, claim: _Claim, options: Sequence[str]) -> bool:
-    """False if an option's text comes with a refusal, another number, or words that only other options have."""
+    """False if an option's text comes with a refusal, another number, or another option in other words."""
     if phrases.REFUSAL.search(text, 0, claim.start) or phrases.REFUSAL.search(text, claim.end):
         return False
-    before = phrases.SENTENCE_END.split(text[: claim.start])[-1]
-    after = phrases.SENTENCE_END.split(text[claim.end :])[0]
-    if claim.role is _Role.ALONE and not words_of(after):
+    before, own = _sentence_around(text, claim.start, claim.end)[0], _words(options, claim.indices)
+    if (claim.role is _Role.ALONE and not words_of(claim.after)) or own in ({"yes"}, {"no"}):
         return True
-    own = set(words_of(text[claim.start : claim.end]))
-    if own <= {"yes", "no"}:
-        return True
-    if len(own) == 1 and len(set(words_of(after)) - phrases.FUNCTION_WORDS) > _WORDS_AFTER_ONE_WORD_OPTION:
+    around, is_number = set(words_of(f"{before} {claim.after}")), all(word[-1].isdigit() for word in own)
+    is_wordy = len(set(words_of(claim.after)) - phrases.FUNCTION_WORDS) > _WORDS_AFTER_ONE_WORD_OPTION
+    is_detail = phrases.SUBJECT_AHEAD.match(claim.after) or (is_wordy and (is_number or not claim.is_concluded))
+    is_other_count = is_number and (before.lower().endswith("the ") or any(w[-1].isdigit() for w in around - own))
+    is_limited = "not" in own and "any" not in around and phrases.DIRECTION.search(claim.after)  # "not moving forward"
+    if (len(own) == 1 and is_detail) or is_other_count or is_limited:
         return False
-    around = set(words_of(f"{before} {after}")) - own - phrases.FUNCTION_WORDS
-    if all(word[-1].isdigit() for word in own) and any(word[-1].isdigit() for word in around):
-        return False
-    return not any(around.intersection(words_of(plain_text(option))) for option in options)
+    return not _rewords_another(f"{before} {claim.after}", claim, options)
+
+
+def _rewords_another(context: str, claim: _Claim, options: Sequence[str]) -> bool:
+    """Whether `context` holds all of another option's words, or one that tells it from the claim's own."""
+    own, around = _words(options, claim.indices), set(words_of(context))
+    worded = (_words(options, {index}) for index in range(len(options)))
+    return any(around & (words - own) and (words & own or words <= around) for words in worded)
+
+
+def _words(options: Sequence[str], indices: Set[int | None]) -> set[str]:
+    return set(words_of(plain_text(" ".join(options[i] for i in indices if i is not None)))) - phrases.FUNCTION_WORDS

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from vlmx.core.records import Interval
-from vlmx.scoring import phrases
+from vlmx.scoring.phrases import CORRECTION, FINAL, SENTENCE_END, caseless
 from vlmx.scoring.replies import spoken_text
 
 _NUMBER = r"(?:(?:\d{1,3}(?:,\d{3}){1,2}(?!\d)|\d{1,9})(?:\.\d{1,20})?|(?<![^\s\[(])\.\d{1,20})"
@@ -15,67 +15,60 @@ _MINUTES = rf"(?:(?:minutes?|minutos?|minuten|mins?|m){_END_OF_UNIT}|分钟|分|
 _SECONDS = rf"(?:(?:seconds?|secondes?|segundos?|sekunden?|secs?|s){_END_OF_UNIT}|秒钟?|초)"
 _MILLISECONDS = rf"(?:(?:milliseconds?|ms){_END_OF_UNIT}|毫秒)"
 _UNITS = ((_HOURS, 3600.0), (_MINUTES, 60.0), (_SECONDS, 1.0), (_MILLISECONDS, 0.001))
-_AMOUNT = re.compile(rf"({_NUMBER})(?:st|nd|rd|th)?[ -]?(?:{'|'.join(f'({unit})' for unit, _ in _UNITS)})?", re.I)
-_TIME = re.compile(
+_AMOUNT = caseless(rf"({_NUMBER})(?:st|nd|rd|th)?[ -]?(?:{'|'.join(f'({unit})' for unit, _ in _UNITS)})?")
+_TIME = caseless(
     r"(?<![\da-z_])(?<!\d[.:])(?:(?P<clock>\d{1,3}(?::[0-5]\d){1,2}(?:\.\d{1,9}|(?<=:\d\d:\d\d),\d{3})?)(?!:?\d)"
     rf"(?: ?(?:{_SECONDS}|{_MINUTES}))?"
     rf"|{_NUMBER} ?{_HOURS}(?:,? ?(?:and )?{_NUMBER} ?{_MINUTES})?(?:,? ?(?:and )?{_NUMBER} ?{_SECONDS})?"
     rf"|{_NUMBER} ?{_MINUTES},? ?(?:and )?[0-5]?\d(?:\.\d{{1,9}})? ?{_SECONDS}"
-    rf"|{_NUMBER}(?:(?:st|nd|rd|th)?[ -]?(?:{'|'.join(unit for unit, _ in _UNITS)})|(?![a-z]|[.:]?\d)))",
-    re.I,
+    rf"|{_NUMBER}(?:(?:st|nd|rd|th)?[ -]?(?:{'|'.join(unit for unit, _ in _UNITS)})|(?![a-z]|[.:]?\d)))"
 )
 _ABOUT = r"(?:(?:about|around|approximately|roughly|the|at|t ?=|~) ?){0,3}"
-_RANGE_GAP = re.compile(
+_RANGE_GAP = caseless(
     rf"[\"'>\])]?(?: marks?)? ?(?:-{{1,2}}>?|[\u2013\u2014~→〜]|\.\.\.?|(?:up )?to|until|till|through|bis|à|a|hasta"
-    rf"|到|至|から|부터) ?{_ABOUT}[\"'<\[(]?",
-    re.I,
+    rf"|到|至|から|부터) ?{_ABOUT}[\"'<\[(]?"
 )
-_AND_GAP = re.compile(rf"(?: marks?)? (?:and|und|et|y) {_ABOUT}|和", re.I)
-_BETWEEN = re.compile(rf"(?:between|zwischen|entre|times? (?:are|is):?) {_ABOUT}\Z|在\Z", re.I)
+_AND_GAP = caseless(rf"(?: marks?)? (?:and|und|et|y) {_ABOUT}|和")
+_BETWEEN = caseless(rf"(?:between|zwischen|entre|times? (?:are|is):?) {_ABOUT}\Z|在\Z")
 _LIST_GAP = re.compile(r"[\"']?[,;][ \n]?[\"']?")
-_LIST_OPENS = re.compile(r"(?:[\[({]|answer:|\A)[ \n]?[\"']?\Z", re.I)
+_LIST_OPENS = caseless(r"(?:[\[({]|answer:|\A)[ \n]?[\"']?\Z")
 _LIST_CLOSES = re.compile(r"[\"']?[ \n]?(?:[\])}]|\.?\Z)")
-_ROLE = re.compile(
+_ROLE = caseless(
     r"(?<![a-z])(?:(?P<start>start(?:s|ed|ing)?|begin(?:s|ning)?|began|from)|end(?:s|ed|ing)?|finish(?:es|ed)?"
-    r"|stop(?:s|ped)?|until|conclude[sd]|to(?=\"))(?:time|sec(?:ond)?s?)?(?![a-z])|(?P<opens>开始|起始)|结束",
-    re.I,
+    r"|stop(?:s|ped)?|until|conclude[sd]|to(?=\"))(?:time|sec(?:ond)?s?)?(?![a-z])|(?P<opens>开始|起始)|结束"
 )
-_LASTS = re.compile(rf"(?:lasts?|lasting|continues|duration\"?(?: of| is|:)?)(?: for)? {_ABOUT}\Z", re.I)
-_WHOLE_VIDEO = re.compile(
-    r"\b(?:video|clip)(?: itself)? (?:is |runs |spans |lasts |covers |goes |starts|ends)[^.,;]{0,20}\Z", re.I
+_LASTS = caseless(rf"(?:lasts?|lasting|continues|duration\"?(?: of| is|:)?)(?: for)? {_ABOUT}\Z")
+_WHOLE_VIDEO = caseless(
+    r"\b(?:video|clip)(?: itself)? (?:is |runs |spans |lasts |covers |goes |starts|ends)[^.,;]{0,20}\Z"
 )
-_COUNTS_BEFORE = re.compile(
+_COUNTS_BEFORE = caseless(
     r"(?<![a-z])(?:frames?|images?|ms|min(?:ute)?s?|scores?|pages?|steps?|ages?|aged|years?|rounds?)"
-    r"[\")]?(?: is| of|:)? ?(?:from |between )?[\[(#]?\Z",
-    re.I,
+    r"[\")]?(?: is| of|:)? ?(?:from |between )?[\[(#]?\Z"
 )
 _PLAIN_WORD = re.compile(
     r" ?(?:%|[ap]\.?m\b)| (?!(?:in|of|into|and|when|where|as|while|with|after|mark|is|to|or|because|but|end"
     r"|range|interval|window|time|timeframe|segment|period)\b)[a-z]{2}"
 )
-_REJECTED = re.compile(
+_REJECTED = caseless(
     r"(?:\bnot|n't|\bno such \w+|\bnowhere|\bnever|rather than|instead of)"
-    r"(?: (?:happen|occur|in|at|from|between|the|during))* [\[(]?\Z",
-    re.I,
+    r"(?: (?:happen|occur|in|at|from|between|the|during))* [\[(]?\Z"
 )
-_DECLARED = re.compile(
-    r"(?:answer\"?(?: is)?:?|event (?:happens|occurs)(?: (?:in|from|between|at))?(?: the)?)[ \n]?[\[({]{0,2}\Z", re.I
+_DECLARED = caseless(
+    r"(?:answer\"?(?: is)?:?|event (?:happens|occurs)(?: (?:in|from|between|at))?(?: the)?)[ \n]?[\[({]{0,2}\Z"
 )
-_PROMPT_EXAMPLE = re.compile(
+_PROMPT_EXAMPLE = caseless(
     r"(?:for example,? )?(?:the event )?['\"]?person turn a light on['\"]? happens in the 24\.3 ?- ?30\.4(?: seconds)?"
-    r"|(?:for example|e\.g\.|format)[^\d\n]{0,60}24\.3 ?- ?30\.4",
-    re.I,
+    r"|(?:for example|e\.g\.|format)[^\d\n]{0,60}24\.3 ?- ?30\.4"
 )
-_QUOTED_WORDS = re.compile(r"(?:event|question|moment|query)\"?:? ?(?:\"[^\"\n]{1,400}\"|'[^\n]{1,400}?'(?!\w))", re.I)
+_QUOTED_WORDS = caseless(r"(?:event|question|moment|query)\"?:? ?(?:\"[^\"\n]{1,400}\"|'[^\n]{1,400}?'(?!\w))")
 _TIGHT_PAIR = re.compile(r"(?<=[\[(])(\d{1,3}),(?=\d{3}(?:\.\d{1,20})?[\])])")
 # A sign, a decimal comma, a clock time cut short, a second candidate, or a unit that stands apart.
 _UNSURE_BEFORE = re.compile(r"(?:(?<![\w-])-|\d,|\d or )\Z")
-_UNSURE_AFTER = re.compile(
+_UNSURE_AFTER = caseless(
     rf",\d|[:,]\Z|:\d| or \d|[\])] ?\(?(?:in )?(?:{_HOURS}|{_MINUTES}|{_MILLISECONDS}|frames)"
-    r"| (?:later|earlier|before|after(?! the (?:video|start|beginning)))\b",
-    re.I,
+    r"| (?:later|earlier|before|after(?! the (?:video|start|beginning)))\b"
 )
-_ENDS_IN_SECONDS = re.compile(rf"\d[ -]?{_SECONDS}\Z", re.I)
+_ENDS_IN_SECONDS = caseless(rf"\d[ -]?{_SECONDS}\Z")
 _COULD_GO_ON = re.compile(r"(?:[ \d.,:]|and)*")
 _CONTEXT_CHARACTERS = 60
 
@@ -113,22 +106,18 @@ def parse_interval(text: str, *, truncated: bool = False) -> Interval | None:
     times = [_time(match) for match in _TIME.finditer(spoken)]
     spans, loose = _ranges(spoken, times)
     spans = sorted([*spans, *_named_ends(spoken, loose)], key=lambda span: span.start)
-    if not spans or phrases.CORRECTION.search(spoken, spans[-1].end):
+    if not spans or CORRECTION.search(spoken, spans[-1].end):
         return None
-    if truncated and _is_open_ended(spoken, spans[-1]):
+    # More tokens could have changed the last time, as "18" becomes "1822".
+    if truncated and _COULD_GO_ON.fullmatch(spoken, end := spans[-1].end) and not _ENDS_IN_SECONDS.search(spoken[:end]):
         spans[-1] = replace(spans[-1], interval_s=None)
-    for marker in (phrases.CORRECTION, phrases.FINAL):
+    for marker in (CORRECTION, FINAL):
         revised_at = max((match.end() for match in marker.finditer(spoken, 0, spans[-1].start)), default=0)
         spans = [span for span in spans if span.start >= revised_at]
     declared = [span for span in spans if _DECLARED.search(_before(spoken, span.start))]
     if declared and not any(_is_alternative(spoken, a, b) for a, b in pairwise(spans)):
         spans = declared
     return spans[0].interval_s if len({span.interval_s for span in spans}) == 1 else None
-
-
-def _is_open_ended(text: str, span: _Span) -> bool:
-    """Whether more tokens could have changed the span's last time, as "18" becomes "1822"."""
-    return _COULD_GO_ON.fullmatch(text, span.end) is not None and not _ENDS_IN_SECONDS.search(text[: span.end])
 
 
 def _is_alternative(text: str, first: _Span, second: _Span) -> bool:
@@ -145,13 +134,9 @@ def _time(match: re.Match[str]) -> _Time:
         fields = match["clock"].replace(",", ".").split(":")
         seconds = sum(float(field) * 60**power for power, field in enumerate(reversed(fields)))
         return _Time(*match.span(), seconds, 1.0, has_parts=True)
-    parts = [
-        (
-            float(part[1].replace(",", "")),
-            _UNITS[part.lastindex - 2][1] if part.lastindex and part.lastindex > 1 else None,
-        )
-        for part in _AMOUNT.finditer(match.group())
-    ]
+    # An amount's last group is its unit, if it has one.
+    units_s = dict(enumerate((unit_s for _, unit_s in _UNITS), start=2))
+    parts = [(float(part[1].replace(",", "")), units_s.get(part.lastindex or 1)) for part in _AMOUNT.finditer(match[0])]
     if len(parts) == 1:
         return _Time(*match.span(), *parts[0])
     return _Time(*match.span(), sum(amount * (unit_s or 1.0) for amount, unit_s in parts), 1.0, has_parts=True)
@@ -207,31 +192,26 @@ def _is_range(text: str, first: _Time, second: _Time) -> bool:
 
 def _named_ends(text: str, times: list[_Time]) -> list[_Span]:
     """The intervals whose ends are named: "starts at a. It ends at b", {"start": a, "end": b}, "lasts b"."""
-    spans = []
+    spans, previous_end = [], 0
     named: dict[str, _Time] = {}
-    previous_end = 0
     for time in times:
-        before = phrases.SENTENCE_END.split(text[previous_end : time.start].rstrip()[-2 * _CONTEXT_CHARACTERS :])[-1]
+        before = SENTENCE_END.split(text[previous_end : time.start].rstrip()[-2 * _CONTEXT_CHARACTERS :])[-1]
         previous_end = time.end
         roles = list(_ROLE.finditer(before))
-        if _WHOLE_VIDEO.search(before + " ") or _COUNTS_BEFORE.search(before):
-            continue
-        if time.unit_s is None and _PLAIN_WORD.match(text, time.end):
+        counts_things = _COUNTS_BEFORE.search(before) or (time.unit_s is None and _PLAIN_WORD.match(text, time.end))
+        if counts_things or _WHOLE_VIDEO.search(before + " "):
             continue
         is_length = _LASTS.search(before + " ") or re.match(r" (?:later|after)\b", text[time.end : time.end + 7])
         if is_length and "start" in named:
             start = named.pop("start")
-            start_s = start.amount * (start.unit_s or 1.0)
-            spans.append(
-                _Span(start.start, time.end, (start_s, round(start_s + time.amount * (time.unit_s or 1.0), 9)))
-            )
+            start_s, length_s = (each.amount * (each.unit_s or 1.0) for each in (start, time))
+            spans.append(_Span(start.start, time.end, (start_s, round(start_s + length_s, 9))))
         elif roles:
             role = "start" if roles[-1]["start"] or roles[-1]["opens"] else "end"
             if role in named and named[role].amount != time.amount:
                 return []
             named[role] = time
             if len(named) == 2:
-                first, second = sorted(named.values(), key=lambda end: end.start)
-                spans.append(_span(text, first, second))
+                spans.append(_span(text, *sorted(named.values(), key=lambda end: end.start)))
                 named = {}
     return spans

@@ -28,11 +28,13 @@ _FIRST_WORD = re.compile(r" [\"']?\w")
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 _NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _DIGITS_OF = {word: str(number) for number, word in enumerate(_NUMBER_WORDS)}
-_SPELLINGS = {digits: f"(?:{digits}|{word})" for word, digits in _DIGITS_OF.items()}
+_SPELLINGS = {digits: f"(?:{digits}|{word})" for word, digits in _DIGITS_OF.items()} | {"2": "(?:2|two|twice)"}
+_LIST_NUMBER = re.compile(r"(?:(?<=\n)\d\d?|\A1)[.)] \S")
 _BEFORE_PRONOUN = re.compile(r"\b(?:an?|the|this|that|no|which) (?:(?!is |be )\w+ )?$", re.I)
 _NOWHERE = re.compile("(?!)")
 _ONE_LETTER_WORDS = frozenset("AIaeiouy")
-_ALSO_GRAMMAR = {"no", "none", "one", "a", "i", "both", "all", "neither", "nothing"}
+_ALSO_GRAMMAR = {"no", "none", "one", "a", "i", "both", "all", "neither", "nothing", "twice"}
+_Labels = Sequence[tuple[re.Match[str], int | None]]
 
 
 @dataclass(frozen=True)
@@ -69,29 +71,20 @@ def find_mentions(text: str, options: Sequence[str]) -> list[Mention]:
     texts = [plain_text(option) for option in options]
     patterns = [_text_pattern(option) if _could_quote(text, option) else _NOWHERE for option in texts]
     indices = {option_label(index): index for index in range(len(options))}
-    labels = list(_LABEL.finditer(text))
-    taken = bytearray(len(text))
-    mentions = []
-    for found in (
-        _labels_with_text(text, labels, indices, texts, patterns),
-        _texts(text, texts, patterns),
-        _lone_labels(text, labels, indices, texts),
-    ):
-        for mention in found:
-            if taken.find(1, mention.start, mention.end) < 0:
-                taken[mention.start : mention.end] = b"\1" * (mention.end - mention.start)
-                mentions.append(mention)
+    labels = [(label, indices.get(label.group().upper())) for label in _LABEL.finditer(text)]
+    taken, mentions = bytearray(len(text)), []
+    with_text = _labels_with_text(text, labels, texts, patterns)
+    for mention in (*with_text, *_texts(text, texts, patterns), *_lone_labels(text, labels, texts)):
+        if taken.find(1, mention.start, mention.end) < 0:
+            taken[mention.start : mention.end] = b"\1" * (mention.end - mention.start)
+            mentions.append(mention)
     return sorted(mentions, key=lambda mention: mention.start)
 
 
 def _could_quote(text: str, option: str) -> bool:
     """Most replies quote no option, and an option's pattern takes milliseconds to compile."""
     words = words_of(option)
-    return not words or re.search(_spelling(words[-1]), text, re.I) is not None
-
-
-def _spelling(word: str) -> str:
-    return _SPELLINGS.get(word, re.escape(word))
+    return not words or re.search(_SPELLINGS.get(words[-1], re.escape(words[-1])), text, re.I) is not None
 
 
 @lru_cache(maxsize=4096)
@@ -108,7 +101,7 @@ def _text_pattern(option: str) -> re.Pattern[str]:
         if previous:
             between_numbers = previous[-1].isdigit() and word[0].isdigit()
             body += rf"[^\w\n]{{{int(between_numbers)},4}}"
-        body += _spelling(word)
+        body += _SPELLINGS.get(word, re.escape(word))
     start = "" if re.match(f"[{_UNSPACED}]", words[0]) else rf"{_WORD_START}(?<!\d[.,:/])(?!(?<=-)\d)"
     end = "" if re.match(f"[{_UNSPACED}]", words[-1]) else _WORD_END
     start, end = f"(?-i:{start})", f"(?-i:{end})"  # folding the case of whole scripts is slow, and changes nothing
@@ -123,35 +116,25 @@ def _is_marked(text: str, label: re.Match[str]) -> bool:
     if label.group().islower() and not bracketed and not ends_phrase(text, label.end()):
         return False
     # "Option:(C)" is marked; the plural in "frame(s)" and the last letter of "(person B)" are not.
-    opened = label.start() == 0 or text[label.start() - 1] in "([{\n" or not _inside_brackets(text, label.start())
-    return (bracketed and opened) or bool(_NOUN_BEFORE.search(text, max(label.start() - 14, 0), label.start()))
-
-
-def _inside_brackets(text: str, position: int) -> bool:
-    before = text[max(position - 80, 0) : position]
-    return before.rfind("(") > before.rfind(")")
+    before = text[max(label.start() - 80, 0) : label.start()]
+    opened = before[-1:] in "([{\n" or before.rfind("(") <= before.rfind(")")
+    return (bracketed and opened) or bool(_NOUN_BEFORE.search(before[-14:]))
 
 
 def _labels_with_text(
-    text: str,
-    labels: Sequence[re.Match[str]],
-    indices: dict[str, int],
-    options: Sequence[str],
-    patterns: Sequence[re.Pattern[str]],
+    text: str, labels: _Labels, options: Sequence[str], patterns: Sequence[re.Pattern[str]]
 ) -> Iterator[Mention]:
     def ends_from(position: int) -> dict[int, int]:
-        return {
-            index: match.end() for index, pattern in enumerate(patterns) if (match := pattern.match(text, position))
-        }
+        return {index: match.end() for index, each in enumerate(patterns) if (match := each.match(text, position))}
 
-    for label in labels:
-        index = indices.get(label.group().upper())
+    for label, index in labels:
         gap = _AFTER_LABEL.match(text, label.end())
         if index is None or gap is None or (label.group() in "AaIi" and not gap.group().strip(" \"'")):
             continue
         ends = ends_from(gap.end())
-        if ends and max(ends.values()) < len(text) and _is_cut_short(text, gap.end(), options[index]):
-            ends[index] = len(text)
+        rest = text[gap.end() : gap.end() + len(options[index])].lower()
+        if ends and rest != options[index].lower() and options[index].lower().startswith(rest):
+            ends[index] = len(text)  # the reply ends inside its option, as when it runs out of tokens
         end = max(ends.values(), default=gap.end())
         if max(ends_from(label.start()).values(), default=0) >= end:
             continue  # the letter is part of an option's text, as in "(c)(a)(b)"
@@ -161,14 +144,8 @@ def _labels_with_text(
         number = _NUMBER.match(text, gap.end()) if _NUMBER.fullmatch(options[index].rstrip(".")) else None
         starts_clause = "," in gap.group() and end - gap.end() == 1
         if number or (ends and ends_phrase(text, end) and not starts_clause):
-            yield Mention(
-                label.start(), number.end() if number else end, None, by_label=True, by_text=True, marked=True
-            )
-
-
-def _is_cut_short(text: str, position: int, option: str) -> bool:
-    """Whether the reply ends inside `option`, as when it runs out of tokens."""
-    return len(text) - position < len(option) and option.lower().startswith(text[position:].lower())
+            end = number.end() if number else end
+            yield Mention(label.start(), end, None, by_label=True, by_text=True, marked=True)
 
 
 def _texts(text: str, options: Sequence[str], patterns: Sequence[re.Pattern[str]]) -> Iterator[Mention]:
@@ -177,9 +154,9 @@ def _texts(text: str, options: Sequence[str], patterns: Sequence[re.Pattern[str]
     for index, pattern in enumerate(patterns):
         for match in pattern.finditer(text):
             found = match.group()
-            if found.lower() in _ALSO_GRAMMAR and not ends_phrase(text, match.end()):
-                continue
-            if found == "one" and _BEFORE_PRONOUN.search(text, max(match.start() - 30, 0), match.start()):
+            is_grammar = found.lower() in _ALSO_GRAMMAR and not ends_phrase(text, match.end())
+            is_pronoun = found == "one" and _BEFORE_PRONOUN.search(text, max(match.start() - 30, 0), match.start())
+            if is_grammar or is_pronoun or _LIST_NUMBER.match(text, match.start()):
                 continue
             if len(found) == 1 and found.isascii() and found.isalpha() and ord(found.upper()) - ord("A") < len(options):
                 continue  # also a label: _lone_labels weighs the two readings
@@ -190,21 +167,16 @@ def _texts(text: str, options: Sequence[str], patterns: Sequence[re.Pattern[str]
         yield Mention(start, end, matching[0] if len(matching) == 1 else None, by_label=False, by_text=True)
 
 
-def _lone_labels(
-    text: str, labels: Sequence[re.Match[str]], indices: dict[str, int], options: Sequence[str]
-) -> Iterator[Mention]:
-    for label in labels:
+def _lone_labels(text: str, labels: _Labels, options: Sequence[str]) -> Iterator[Mention]:
+    for label, index in labels:
         letter, marked = label.group(), _is_marked(text, label)
-        index = indices.get(letter.upper())
         starts_phrase = _FIRST_WORD.match(text, label.end()) and not _NOT_AFTER_ARTICLE.match(text, label.end())
         if letter in _ONE_LETTER_WORDS and starts_phrase and not marked:
             continue
         if index is None and (len(letter) > 1 or letter == "I" or not (marked or letter.isupper())):
             continue
         if not marked and index is not None:
-            spelt = [other for other, option in enumerate(options) if option.rstrip(".") == letter]
-            if letter.islower():
-                spelt = [other for other, option in enumerate(options) if option.rstrip(".").lower() == letter]
-            if spelt and index not in spelt:
+            texts = [(option.lower() if letter.islower() else option).rstrip(".") for option in options]
+            if letter in texts and texts[index] != letter:
                 index = None
         yield Mention(label.start(), label.end(), index, by_label=True, by_text=False, marked=marked)

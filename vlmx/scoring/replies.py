@@ -4,8 +4,9 @@ import re
 import unicodedata
 
 _THOUGHT = r"(?:think|thinking|thought|thoughts|reasoning|analysis|seed:think)"
-_OPENS_THOUGHT = re.compile(rf"[<\[◁]{_THOUGHT}[>\]▷]|<\|begin_of_thought\|>|<\|channel\|>analysis", re.I)
-_CLOSES_THOUGHT = re.compile(rf"[<\[◁]/{_THOUGHT}[>\]▷]|<\|end_of_thought\|>|<\|channel\|>final", re.I)
+_OPENS_THOUGHT = re.compile(rf"[<\[◁]{_THOUGHT}[>\]▷]|<\|begin_of_thought\|>|<\|channel\|?>{_THOUGHT}", re.I)
+_CLOSES_THOUGHT = re.compile(rf"[<\[◁]/{_THOUGHT}[>\]▷]|<\|end_of_thought\|>|<\|channel\|>final|<channel\|>", re.I)
+_ENDS_TURN = re.compile(r"<\|(?:endoftext|end_of_text|im_end|eot_id)\|>|<(?:end_of_turn|end_of_utterance|turn\||eos)>")
 _OPENS_ANSWER = re.compile(r"<answer>|<\|begin_of_box\|>|\\(?:boxed|fbox)", re.I)
 _CLOSES_ANSWER = re.compile(r"</answer>|<\|end_of_box\|>|<br ?/?>", re.I)
 _MARKUP = re.compile(
@@ -25,8 +26,8 @@ def plain_text(text: str) -> str:
 
 
 def spoken_text(reply: str) -> str:
-    """What follows the thinking block, as plain text. Empty if the model never stopped thinking."""
-    spoken = _CLOSES_THOUGHT.split(reply)[-1]
+    """From the thinking block's end to the turn's, as plain text. Empty if the model never stopped thinking."""
+    spoken = _CLOSES_THOUGHT.split(_ENDS_TURN.split(reply)[0])[-1]
     if _OPENS_THOUGHT.search(spoken):
         return ""
     # Tags and boxes say what the word "answer" says, so the parsers need know only the word.
