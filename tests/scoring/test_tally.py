@@ -38,6 +38,13 @@ def test_errors_and_parse_failures_score_zero_and_are_counted_apart():
     assert (metrics["chance_accuracy"], metrics["accuracy_difference"]) == (0.5, -0.25)
 
 
+@pytest.mark.parametrize("info", [CHOICE, GROUNDING])
+def test_equal_unparsed_texts_agree_only_in_identity(info):
+    equal, unequal = row(info, "Hmm", "Hmm"), row(info, "Hmm", "Well")
+    assert [score_row(equal, info, mode)["match"] for mode in ("identity", "default")] == [True, False]
+    assert score_row(unequal, info, "identity")["match"] is False
+
+
 @pytest.mark.parametrize(
     ("text", "is_read"),
     [

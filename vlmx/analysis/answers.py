@@ -19,6 +19,7 @@ from vlmx.scoring.tally import unit_of
 
 ArmName = Literal["prediction", "dense"]
 UNPARSED, FAILED = "unparsed", "error"
+_READ_FROM = ("text", "truncated", "option_logprobs", "fallback_interval_s")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +59,8 @@ class Answer:
     score: float
     reading: int | tuple[float, ...] | str
     """The choice or the interval; or else `UNPARSED` or `FAILED`."""
+    said: str | None
+    """A digest of all that the reading is made from."""
     visual_tokens: int | None
 
     @property
@@ -159,5 +162,6 @@ def _answer(row: Row, arm: ArmName, asked: str, given: Given) -> Answer:
         pair_size=0 if row["pair_id"] is None else row["pair_size"],
         score=arm_score(row, arm),
         reading=reading,
+        said=None if reply is None else digest([[reply.get(name) for name in _READ_FROM]]),
         visual_tokens=None if reply is None else reply.get("visual_tokens"),
     )

@@ -182,6 +182,8 @@ def _item_notes(first: Arm, second: Arm, pairs: _Pairs, mismatched: Sequence[str
     if failed := [(old, new) for old, new in pairs if FAILED in (old.reading, new.reading)]:
         count = sum(old.is_right != new.is_right for old, new in failed)
         yield f"{len(failed)} item(s) ended in an error on one side or both and score 0 there, causing {count} flip(s)."
+    if count := sum(old.said == new.said and old.reading != new.reading for old, new in pairs):
+        yield f"{count} equal reply(s) were read differently, by two versions' parsers. Run `vlmx rescore` on both."
     if count := sum(not (old.is_read or new.is_read) for old, new in pairs):
         yield f"{count} item(s) have a readable answer on neither side. They score 0 and do not count towards drift."
 

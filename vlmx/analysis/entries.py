@@ -13,6 +13,7 @@ from vlmx.core.records import Row
 from vlmx.core.values import TARGET, digest
 from vlmx.runs.folder.files import Run
 from vlmx.runs.folder.identity import Identity, aligned
+from vlmx.scoring.spread import letter_counts, one_letter_warning
 
 Role = Literal["policy", "dense", "control", "identity"]
 RATE_KEYS = ("fps", "min_frames", "max_frames")
@@ -42,6 +43,8 @@ class Entry:
     """The mean, which is below `frame_count` where clips are short."""
     outcomes: Mapping[str, Sequence[str]]
     """For grounding, the item ids by how they ended: found, localisation, search, parse or error."""
+    letter_warning: str | None
+    """From the rows, since an older summary has no count of the letters."""
 
     @property
     def control(self) -> str:
@@ -174,6 +177,7 @@ def _read_entry(run: Run, identity: Identity) -> Entry:
         longest_stale_run=seen.longest_stale_run,
         outcomes=dict(seen.outcomes),
         frames_shown=frames_shown,
+        letter_warning=one_letter_warning(seen.letters),
     )
 
 
@@ -190,6 +194,7 @@ class _Seen:
     share_sums: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     share_counts: Counter[int] = field(default_factory=Counter)
     outcomes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    letters: Counter[str] = field(default_factory=Counter)
     longest_stale_run: int | None = None
     frames: int = 0
     answered: int = 0
@@ -199,6 +204,7 @@ class _Seen:
             plan, reply = row["plan"], row["prediction"]
             shown = [row["item_id"], row["frame_times_s"], plan and plan["fresh_bits"], row["reuse_ratio_mean"]]
             self.plans.append(digest([shown]))
+            self.letters.update(letter_counts(row))
             if reply is not None:
                 self.frames += len(row["frame_times_s"])
                 self.answered += 1

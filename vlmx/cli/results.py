@@ -7,6 +7,7 @@ from pathlib import Path
 from vlmx.cli.run import JobResult
 from vlmx.cli.terminal import command, format_table, plain, print_error
 from vlmx.runs.folder.files import Run, load_run
+from vlmx.scoring.spread import one_letter_warning
 from vlmx.tracking.mlflow_logger import MlflowLogger
 
 # A column appears when some run has a value for it; those of the second kind, a value other than 0.
@@ -38,6 +39,9 @@ def print_results(results: Sequence[JobResult], folder: Path, resume_command: st
         print(f"\n{scores_table(runs, failed=[name for names in failures.values() for name in names])}\n")
         _print_causes(runs)
         _print_cut_replies(runs)
+        for run in runs:
+            if warning := one_letter_warning(run.metrics):
+                print(f"Warning, {plain(run.record.name)}: {warning}")
         print(f"Results: {plain(folder if len(results) > 1 else runs[0].path)}")
     for error, names in failures.items():
         print_error(error if len(names) == len(results) else f"{'; '.join(names)} failed: {error}")

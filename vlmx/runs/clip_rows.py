@@ -45,6 +45,7 @@ class Examiner:
         selected: Sequence[Item],
     ) -> None:
         self._benchmark, self._info, self._settings = benchmark, info, settings
+        self._cache_mode = opened.cache_mode
         self._wording = Wording(benchmark, settings)
         self._unvouched_control = None if opened.applies_control or settings.control == "none" else settings.control
         self.cell = Cell(backend, self._prompt, opened.concurrent_clips)
@@ -108,7 +109,7 @@ class Examiner:
             raise VideoError(f"{item.clip.path} changed during the run. Resume it, which does this item again.")
         if outcome.error is None and asked is not None:
             row |= prompt_fields(row, self._wording, item, *asked)
-        return score_row(row, self._info)
+        return score_row(row, self._info, self._cache_mode)
 
     def _prompt(self, item: Item, view: View) -> Prompt:
         require_expected_duration(item, view.duration_s)

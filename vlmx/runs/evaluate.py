@@ -1,6 +1,7 @@
 """One run, from a benchmark and a backend to a finished folder."""
 
 import json
+import logging
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -36,6 +37,9 @@ from vlmx.runs.progress import Progress
 from vlmx.runs.selection import select_unsharded, shard_of
 from vlmx.runs.together import run_together
 from vlmx.runs.wording import Wording
+from vlmx.scoring.spread import one_letter_warning
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -54,7 +58,10 @@ def evaluate(
     settings = settings if reducer is None else replace(settings, reducer=reducer)
     config = config_of(Parts(benchmark, model, planner), settings, selection)
     job = Job(benchmark, model, planner, settings, selection, options or RunOptions(), config)
-    return job.run(Path(output_dir).expanduser())
+    run = job.run(Path(output_dir).expanduser())
+    if warning := one_letter_warning(run.metrics):
+        logger.warning("%s", warning)
+    return run
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ import math
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Row
 from vlmx.scoring.rows import arm_score, overlaps_any
+from vlmx.scoring.spread import letter_counts
 
 RECALL_THRESHOLDS = (0.3, 0.5, 0.7)
 ARM_PREFIXES = {"prediction": "", "dense": "dense_"}
@@ -62,7 +63,7 @@ def summed_values(row: Row, benchmark: BenchmarkInfo) -> dict[str, float]:
     for arm, prefix in ARM_PREFIXES.items():
         for stage, seconds in ((row[arm] or {}).get("timing_s") or {}).items():
             values[f"{prefix}time_s/{stage}"] = seconds
-    return values | row.get("counts", {})
+    return values | letter_counts(row) | row.get("counts", {})
 
 
 def _chance(row: Row) -> float | None:

@@ -15,7 +15,7 @@ NEARBY_S = 60.0
 """Where no search chose windows, an answer this near the event counts as having found it."""
 
 
-def score_row(row: Row, benchmark: BenchmarkInfo) -> Row:
+def score_row(row: Row, benchmark: BenchmarkInfo, cache_mode: str | None = None) -> Row:
     """A copy of `row` with each arm's reading and score, and `match`."""
     scored = dict(row, match=None)
     is_choice = benchmark.task == "choice"
@@ -30,7 +30,9 @@ def score_row(row: Row, benchmark: BenchmarkInfo) -> Row:
     if prediction is not None and dense is not None:
         reading = "choice_index" if is_choice else "interval_s"
         both_parsed = not (prediction["parse_failure"] or dense["parse_failure"])
-        scored["match"] = both_parsed and prediction[reading] == dense[reading]
+        # `identity` asks whether the harness changes a reply, which equal texts settle whatever they say.
+        is_same = cache_mode == "identity" and not both_parsed and prediction["text"] == dense["text"]
+        scored["match"] = is_same or (both_parsed and prediction[reading] == dense[reading])
     return scored
 
 

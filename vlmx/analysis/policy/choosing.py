@@ -145,6 +145,8 @@ def _winner(trade: TradeOff, rule: Rule) -> Policy:
 
 def _notes(trade: TradeOff, winner: Policy) -> Iterator[str]:
     point, entry = winner.point, winner.point.entry
+    if entry.letter_warning:
+        yield f"Warning: {entry.letter_warning}"
     if baseline := winner.dominated_by:
         spent, saving = (trade.cost.name, "the winner to it")
         if trade.cost is FRESH_FRAMES:

@@ -124,7 +124,9 @@ class Section:
         errors = [summary["n_errors"] for summary in summaries if summary["n_errors"]]
         fallbacks = [(line.tag, entry.run.metrics.get("n_fallbacks")) for entry, line in self.lines.items()]
         by_fallback = ", ".join(f"{count} in {tag}" for tag, count in fallbacks if count)
+        one_letter = ", ".join(line.tag for entry, line in self.lines.items() if entry.letter_warning)
         return [
+            *[f"Nearly all replies chose one letter in {one_letter}, whose scores may say nothing."] * bool(one_letter),
             *[f"{stopped} run(s) stopped early."] * bool(stopped),
             *[f"{len(errors)} run(s) have errors (up to {max(errors, default=0)} items), scored 0."] * bool(errors),
             *[f"The retriever's interval is scored in place of unparsed replies: {by_fallback}."] * bool(by_fallback),
@@ -170,6 +172,7 @@ def _lines(trade: TradeOff, protocol: str, tags_used: Counter[str]) -> Iterator[
     for policy in trade.policies:
         rival = policy.dominated_by
         marks = ["front"] * policy.is_on_front + ([f"dominated by dense at {rival.entry.sampling}"] if rival else [])
+        marks += ["nearly all one letter"] * bool(policy.point.entry.letter_warning)
         standings[policy.point.entry] = ", ".join(marks)
     for entry, tag in tags.items():
         dense = trade.dense_arm_for(entry) if entry.score else None

@@ -65,7 +65,7 @@ def begin_or_resume(folder: Path, wanted: Wanted) -> RunRecord:
     write_rows(results, read_rows(results, skip_damaged=True))  # drops a torn line before any is appended
     _require_same_sizes(folder, wanted.items)
     # The rows go first: were the record first, a kill between the two would pass old rows off as new.
-    _set_aside_outdated(folder, old, wanted, f"the code of {tuned[0].partition('.')[0]}" if tuned else None)
+    _bring_up_to_date(folder, wanted, f"the code of {tuned[0].partition('.')[0]}" if tuned else None)
     record = _resumed(old, wanted.record, unchecked)
     if found:  # other code is another look at a holdout
         record = holdout.with_use(record)
@@ -128,11 +128,14 @@ def _require_same_sizes(folder: Path, items: Sequence[Item]) -> None:
             )
 
 
-def _set_aside_outdated(folder: Path, old: RunRecord, wanted: Wanted, cause_for_all: str | None) -> None:
+def _bring_up_to_date(folder: Path, wanted: Wanted, cause_for_all: str | None) -> None:
+    """Outdated rows are set aside. The rest are read again, so that no score mixes two parsers' readings."""
     items, info = {item.item_id: item for item in wanted.items}, wanted.record.benchmark
     causes: Counter[str] = Counter()
+    reread = 0
 
     def kept() -> Iterator[Row]:
+        nonlocal reread
         rows = read_rows(folder / files.RESULTS)
         for row in tqdm(rows, "Checking the rows' videos", unit="row", delay=5, leave=False, disable=None):
             item = items.get(row["item_id"])
@@ -144,9 +147,13 @@ def _set_aside_outdated(folder: Path, old: RunRecord, wanted: Wanted, cause_for_
                     file.write(encode_row(row))
                 continue
             moved = row | item_fields(item) | content
-            yield moved if info == old.benchmark else score_row(moved, info)
+            scored = score_row(moved, info, wanted.record.cache_mode)
+            reread += scored != moved
+            yield scored
 
     write_rows(folder / files.RESULTS, kept())
+    if reread:
+        logger.warning("The earlier replies were scored again by today's rules, which changed %d row(s).", reread)
     if causes:
         logger.warning(
             "Some rows are out of date, so their items run again: %s. The old rows are in %s.",

@@ -13,6 +13,7 @@ from vlmx.runs.folder.files import Run, load_run, require_unused, write_results,
 from vlmx.runs.folder.identity import conflicts, describe_differences
 from vlmx.runs.folder.record import with_environment
 from vlmx.runs.folder.sweep import begin_sweep, cell_folder_name
+from vlmx.scoring.rows import score_row
 
 
 def merge_cells(runs: Sequence[Run], folder: Path) -> list[Run]:
@@ -62,7 +63,9 @@ def merge(shards: Sequence[Run], folder: Path, sweep: Mapping[str, Any] | None =
     with writing(folder):
         require_unused(folder)
         write_start(folder, record, config)
-        write_results(folder, record, heapq.merge(*(shard.rows() for shard in shards), key=lambda row: row["position"]))
+        rows = heapq.merge(*(shard.rows() for shard in shards), key=lambda row: row["position"])
+        # The shards may come from versions whose parsers differ.
+        write_results(folder, record, (score_row(row, record.benchmark, record.cache_mode) for row in rows))
     return load_run(folder)
 
 

@@ -17,7 +17,7 @@ def rescore(run: Run, folder: Path) -> tuple[Run, int]:
     def rows() -> Iterator[Row]:
         nonlocal changed
         for row in run.rows():
-            scored = score_row(row, run.record.benchmark)
+            scored = score_row(row, run.record.benchmark, run.record.cache_mode)
             changed += scored != row
             yield scored
 
