@@ -223,14 +223,14 @@ def test_a_folder_that_lacks_a_setting_had_its_default(run):
 
 def test_a_new_setting_needs_only_its_declaration(run):
     @dataclass(frozen=True)
-    class Reducer:
+    class Thinner:
         keep_share: float = 0.5
         threads: vlmx.Operational[int] = 1
 
     @dataclass(frozen=True, kw_only=True)
     class Later(vlmx.Settings):
         temperature: float | None = None
-        reducer: Tuned[Reducer | None] = None
+        thinner: Tuned[Thinner | None] = None
         workers: vlmx.Operational[int] = 1
 
     old = run(selection=HOLDOUT)
@@ -238,8 +238,8 @@ def test_a_new_setting_needs_only_its_declaration(run):
     assert ASKED == []
     run(folder="repeat", settings=Later(), selection=HOLDOUT)
     assert len(recorded_uses(old.record.manifest)) == 1
-    plain, reduced = run(folder="plain"), run(folder="reduced", settings=Later(reducer=Reducer()))
-    run(folder="reduced", settings=Later(reducer=Reducer(threads=2)))
+    plain, reduced = run(folder="plain"), run(folder="reduced", settings=Later(thinner=Thinner()))
+    run(folder="reduced", settings=Later(thinner=Thinner(threads=2)))
     assert len(choose_policy(read_entries([plain, reduced]), Rule()).trade_off.entries) == 2
     warm = run(folder="warm", settings=Later(temperature=0.7, workers=2))
     assert holdout_overrides(warm)[-1] == "temperature=0.7"

@@ -13,6 +13,7 @@ from vlmx.runs.folder.files import Run, ended_at, load_run, require_unused, writ
 from vlmx.runs.folder.identity import conflicts, describe_differences
 from vlmx.runs.folder.record import with_environment
 from vlmx.runs.folder.sweep import begin_sweep, cell_folder_name
+from vlmx.scoring.rows import score_row
 
 
 def merge_cells(runs: Sequence[Run], folder: Path) -> list[Run]:
@@ -64,6 +65,8 @@ def merge(shards: Sequence[Run], folder: Path, sweep: Mapping[str, Any] | None =
         require_unused(folder)
         write_start(folder, record, config)
         rows = heapq.merge(*(shard.rows() for shard in shards), key=lambda row: row["position"])
+        # The shards may come from versions whose parsers differ.
+        rows = (score_row(row, record.benchmark, record.cache_mode) for row in rows)
         write_results(folder, record, rows, ended=max(ended_at(shard.path, shard.summary) for shard in shards))
     return load_run(folder)
 
