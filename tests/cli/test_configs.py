@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-import yaml
+from omegaconf import OmegaConf
 
 from tests.support.small_runs import REPOSITORY, child_environment, frame_reader_overrides, summary_of, write_table
 from vlmx.cli.config import build_job
@@ -19,7 +19,7 @@ def test_every_shipped_option_composes_and_builds(call, tmp_path, option):
     overrides = [*(["model=hybrid"] if option.startswith("model/") else []), option, *needs.get(option, [])]
     shown = call("--cfg", "job", *overrides, "output_dir=out", "data_dir=data", "feature_cache_dir=store")
     assert shown.status == 0, shown.err
-    config = yaml.safe_load(shown.out.replace("${data_dir}", "data").replace("???", "given"))
+    config = OmegaConf.to_container(OmegaConf.create(shown.out.replace("???", "given")), resolve=True)
     job, _ = build_job(config)
     assert job.benchmark.info().name
 

@@ -300,7 +300,7 @@ def test_reuse_is_that_of_the_same_weights_run_locally(server, local_prompt_as_s
             assert ours.prediction.option_logprobs == pytest.approx(same.prediction.option_logprobs, abs=1e-3)
             assert ours.dense.option_logprobs == pytest.approx(same.dense.option_logprobs, abs=1e-3)
             assert ours.prediction.option_logprobs != pytest.approx(ours.dense.option_logprobs, abs=1e-2)
-            assert (ours.reuse, ours.feature_cache_hit) == (same.reuse, is_replayed)
+            assert (ours.reuse.fresh == same.reuse.fresh).all() and ours.feature_cache_hit == is_replayed
 
 
 @pytest.mark.parametrize("transport", ["frames", "images"])

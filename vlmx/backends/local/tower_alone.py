@@ -76,7 +76,7 @@ def _weights(base: Checkpoint) -> dict[str, torch.Tensor]:
     filenames = {"model.safetensors"}
     if index := base.read("model.safetensors.index.json"):
         filenames = {file for name, file in json.loads(index)["weight_map"].items() if name.startswith(_PREFIX)}
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for path in filter(None, map(base.path, sorted(filenames))):
         with safe_open(path, "pt") as file:
             names = [name for name in list(file.keys()) if name.startswith(_PREFIX)]
