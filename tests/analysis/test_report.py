@@ -205,6 +205,7 @@ def test_somebody_elses_files_are_kept(study, call, tmp_path):
     assert refused.status == 2 and (tmp_path / "table.csv").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_the_report_is_attached_where_the_sweep_was_logged(study, call, tmp_path, monkeypatch):
     data = ("benchmark=custom", f"benchmark.path={study.parent / 'data/questions.jsonl'}", "limit=1")
     model = ("~model", "+model._target_=tests.support.scripted.Scripted", "cache_mode=dense", "allow_dirty=true")

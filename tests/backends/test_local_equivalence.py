@@ -52,7 +52,7 @@ def test_tiny_models(tiny_model, tmp_path, family, input, device):
 
 
 @pytest.mark.weights
-@pytest.mark.parametrize("input", ["images", "video"])
+@pytest.mark.parametrize("input", [pytest.param("images", marks=pytest.mark.slow), "video"])
 def test_real_smolvlm(tmp_path, input):
     model = vlmx.LocalModel("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", input=input, dtype="float32")
     clip, size = moving_patch(tmp_path / "clip.mp4"), 512 if input == "images" else 128
@@ -72,6 +72,7 @@ def test_real_smolvlm(tmp_path, input):
         ("images", {"prompt": lambda text: vlmx.Prompt(text, system=f"Mind: {text}", reply_prefix="Best option:(")}),
     ],
 )
+@pytest.mark.slow
 def test_identity_holds_under_every_kind_of_prompt(tiny_model, tmp_path, family, input, arguments):
     clip = vlmx.Clip(moving_patch(tmp_path / "clip.mp4").path, start_s=1.0)
     model = vlmx.LocalModel(tiny_model(family), input=input, device="cpu")

@@ -122,6 +122,7 @@ def test_models_that_cannot_be_used(folder, tmp_path):
 
 
 @pytest.mark.weights
+@pytest.mark.slow
 def test_real_siglip_finds_the_demos_events(tmp_path):
     settings, selection = vlmx.Settings(feature_replay=False), vlmx.Selection(limit=4)
     benchmark = DemoGrounding(tmp_path)

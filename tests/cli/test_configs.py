@@ -25,6 +25,7 @@ def test_every_shipped_option_composes_and_builds(call, tmp_path, option):
 
 
 @pytest.mark.parametrize("verb", VERBS)
+@pytest.mark.slow
 def test_every_verb_has_help(call, verb):
     shown = call(verb, "--help")
     assert shown.status == 0 and "Usage: vlmx" in shown.out and "== Settings" in shown.out

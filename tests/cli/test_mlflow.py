@@ -120,6 +120,7 @@ def test_a_run_that_was_shown_ends_with_its_whole_score(call, reader, tracked, s
     assert min(counts) < 6 and (run.info.status, run.data.metrics["n_items"]) == ("FINISHED", 6)
 
 
+@pytest.mark.slow
 def test_a_long_sweep_shows_while_it_runs_and_is_closed_after_a_hard_kill(tracked, shown, tmp_path):
     overrides = frame_reader_overrides(tmp_path, write_table(tmp_path, questions=400))
     program = "import vlmx.tracking.live as live, vlmx.cli.main as cli; live.FIRST_AFTER_S = 0.1; cli.main()"

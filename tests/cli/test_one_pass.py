@@ -130,6 +130,7 @@ def test_a_sweep_runs_under_hydras_chdir(call, tmp_path):
     assert len(rows_of(tmp_path / "sweep/seed-1")) == 2
 
 
+@pytest.mark.slow
 def test_workers_end_when_their_parent_is_killed(tmp_path):
     overrides = frame_reader_overrides(tmp_path, write_table(tmp_path, videos=2, questions=40))
     command = [sys.executable, "-m", "vlmx", "-m", *overrides, "model.delay_s=1", "logger=none", "output_dir=sweep"]

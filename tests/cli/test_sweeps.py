@@ -200,6 +200,7 @@ def test_sweeping_a_planner_on_a_holdout_needs_an_override_and_uses_are_counted(
     assert len(recorded_uses(vlmx.load_run("shards/shard.index-0").record.manifest)) == 3
 
 
+@pytest.mark.slow
 def test_parallel_shards_of_a_sweep_on_a_new_store_and_database(tiny_model, tmp_path):
     model = [f"model.name={tiny_model()}", "frame_size=64", "max_tokens=1", "allow_dirty=true"]
     command = [
@@ -240,6 +241,7 @@ def test_a_local_submitit_job_survives_a_slow_submitter(call, reader, monkeypatc
     assert done.status == 0 and "all 6 items" in done.out
 
 
+@pytest.mark.slow
 def test_shards_under_submitit_report_to_a_real_server_and_merge(call, reader, tracked, shared_uri, tmp_path):
     assert call(*reader, *tracked, "output_dir=whole").status == 0
     port, environment = free_port(), child_environment()

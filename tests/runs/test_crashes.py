@@ -46,6 +46,7 @@ def wait_until(condition, process):
         time.sleep(0.002)
 
 
+@pytest.mark.slow
 def test_twenty_hard_kills_end_in_the_rows_of_an_unbroken_run(tmp_path):
     write_table(tmp_path, videos=20, questions=6)
     unbroken, broken, rng = tmp_path / "unbroken", tmp_path / "broken", random.Random(0)
@@ -86,6 +87,7 @@ def statuses(folder):
 
 
 @pytest.mark.parametrize(("number", "sweep"), [(signal.SIGINT, []), (signal.SIGTERM, ["-m", "seed=0,1"])])
+@pytest.mark.slow
 def test_a_signal_stops_cleanly_and_the_printed_command_resumes(tmp_path, call, number, sweep):
     overrides = frame_reader_overrides(tmp_path, write_table(tmp_path, questions=4))
     arguments = ["-m", "vlmx", *overrides, "model.journal=journal", "model.delay_s=0.1", *sweep]
@@ -101,6 +103,7 @@ def test_a_signal_stops_cleanly_and_the_printed_command_resumes(tmp_path, call, 
     assert statuses(tmp_path) == ["FINISHED"] * (3 if sweep else 1)
 
 
+@pytest.mark.slow
 def test_runs_whose_joblib_workers_were_killed_are_closed_and_logged(tmp_path):
     overrides = frame_reader_overrides(tmp_path, write_table(tmp_path, questions=40))
     arguments = ["-m", *overrides, "model.delay_s=0.5", "seed=0,1", "output_dir=sweep"]
