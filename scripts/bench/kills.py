@@ -91,8 +91,10 @@ def kill_sweeps(work: Path, common: list[str], unbroken: Path, kills: int) -> No
         while True:
             process = start(work, *common, *CELLS, f"output_dir={sweep}", f"feature_cache_dir={sweep}-store")
             if moments.total() % 4:
-                wait_for_rows(process, sweep, min(count_rows(sweep) + rng.randint(1, 12), whole))
-            process.join(rng.uniform(0, 0.2 if moments.total() % 4 else 2) if moments.total() < kills else None)
+                wait_for_rows(process, sweep, min(count_rows(sweep) + rng.randint(1, 4), whole))
+            # Once its rows are all there, a sweep is let end, or the other kills would find nothing to harm.
+            is_spared = moments.total() == kills or sum(map(len, kept.values())) == whole
+            process.join(None if is_spared else rng.uniform(0, 0.2 if moments.total() % 4 else 2))
             if has_ended := process.exitcode is not None:
                 finish(process, work)
             process.kill()
@@ -105,6 +107,7 @@ def kill_sweeps(work: Path, common: list[str], unbroken: Path, kills: int) -> No
             rows = count_rows(sweep)
             moments["before any row" if not rows else "part-way" if rows < whole else "after the last row"] += 1
         require_same(sweep, unbroken)
+        print(f"Sweep {sweeps} is whole, after {dict(moments)}", file=sys.stderr)
     print(f"{kills} kills over {sweeps} sweeps of {whole} rows {dict(moments)}: none lost, doubled or changed")
     print(f"MLflow has {dict(statuses(work))}, of {3 * sweeps} runs expected")
 
