@@ -23,5 +23,6 @@ preset:
     model: [qwen2_5_vl, qwen3_vl]
   unmatched:
     - On Video-MME it has another prompt for Qwen3-VL, and on MVBench it reads clips that were cut beforehand.
+    - It leaves non-square pixels as they are stored, which gives such a video another size.
 
 <<: *sets

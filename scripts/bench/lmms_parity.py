@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import av
+import transformers
 from cold_process import PEER_ENVIRONMENT, PEER_TASK
 from workload import footage_questions, parser_for, run_timed, run_vlmx, tiny_qwen, write_table
 
 import vlmx
 
-VIDEOS = ("bigbuckbunny.mp4", "bikes.mp4", "carphone_pristine.mp4")
+VIDEOS = ("bigbuckbunny.mp4", "bikes.mp4", "vtest.avi")
 OURS = ("preset=lmms_eval", "model.device=cpu", "model.dtype=bfloat16", "model.batch_size=1", "logger=none")
 PEER_HOOKS = """\
 import json
@@ -62,12 +63,25 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().split("\n") if line]
 
 
+def writing_letters(model: Path) -> Path:
+    """Most of a random model's bytes decode to one replacement character, which would make any two replies equal."""
+    network = transformers.AutoModelForImageTextToText.from_pretrained(model)
+    vocabulary = transformers.AutoTokenizer.from_pretrained(model).get_vocab()
+    others = [number for token, number in vocabulary.items() if not (token.isascii() and token.isalpha())]
+    network.lm_head.weight.data[others] = 0
+    network.save_pretrained(model)
+    return model
+
+
 def of_peer(python: Path, folder: Path, table: Path, model: Path) -> dict[str, dict[str, Any]]:
     (folder / "task").mkdir(parents=True)
     (folder / "task/bench.yaml").write_text(PEER_TASK.format(table=table))
     (folder / "task/hooks.py").write_text(PEER_HOOKS)
     command = [str(python), "-m", "lmms_eval", "--model", "qwen3_vl", "--tasks", "bench", "--include_path", "task"]
-    command += ["--model_args", f"pretrained={model},device=cpu,device_map=cpu"]
+    command += [
+        "--model_args",
+        f"pretrained={model},device=cpu,device_map=cpu,enable_thinking=False",
+    ]  # the tiny template would think
     command += ["--batch_size", "1", "--log_samples", "--output_path", "results"]
     cost = run_timed(command, folder, PEER_ENVIRONMENT | {"HF_DATASETS_CACHE": str(folder / "datasets")})
     questions = read_lines(table)
@@ -104,7 +118,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
         rows = footage_questions(arguments.footage_dir, VIDEOS, arguments.per_video)
-        table, model = write_table(work / "questions.jsonl", rows), tiny_qwen(work / "model")
+        table, model = write_table(work / "questions.jsonl", rows), writing_letters(tiny_qwen(work / "model"))
         theirs = of_peer(arguments.peer_python.absolute(), work / "peer", table, model)
         ours = of_ours(work / "ours", table, model)
     differences = 0

@@ -70,13 +70,19 @@ def test_a_parts_own_overrides_win_and_are_still_checked():
 def test_a_sweep_over_presets_prints_and_records_each_ones_departures(call, tmp_path, tiny_model):
     table = write_table(tmp_path, videos=1, questions=1)
     common = ["benchmark=custom", f"benchmark.path={table}", "allow_dirty=true", "logger=none", "output_dir=out"]
-    done = call("-m", "preset=mvp_paper,vlmaxxing", f"model.name={tiny_model('qwen2_vl')}", "frame_size=null", *common)
+    done = call("-m", "preset=mvp_paper,vlmaxxing", f"model.name={tiny_model('qwen2_vl')}", *common)
     assert done.status == 0, done.err
     mvp, vlmaxxing = sorted((tmp_path / "out").glob("preset*"))
     assert departed(summary_of(mvp)["notes"]) == set() and "2 a second" in summary_of(mvp)["notes"][0]
     assert departed(summary_of(vlmaxxing)["notes"]) == {"model"}
     assert all(note in done.out + done.err for folder in (mvp, vlmaxxing) for note in summary_of(folder)["notes"])
     assert [rows_of(folder)[0]["frame_shape"] for folder in (mvp, vlmaxxing)] == [[56, 84], [560, 560]]
+
+
+def test_check_takes_a_preset(call, tmp_path):
+    table = write_table(tmp_path, videos=1)
+    checked = call("check", "preset=lmms_eval", "benchmark=custom", f"benchmark.path={table}", "sample_clips=0")
+    assert checked.status == 0 and "1 of 1 clips" in checked.out
 
 
 class Posing(vlmx.Custom):

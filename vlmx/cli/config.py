@@ -10,12 +10,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from vlmx.benchmarks.slices.manifests import load_manifest
 from vlmx.cli.hydra_errors import explain
-from vlmx.cli.presets import fitted_parts, fitted_settings
+from vlmx.cli.presets import fitted_settings, preset_of, with_fitted_parts
 from vlmx.cli.typed import call_checked, checked
 from vlmx.core.declared import Carried, Declaration, Operational, declarations
 from vlmx.core.errors import UsageError
 from vlmx.core.options import RunOptions
-from vlmx.core.presets import Preset
 from vlmx.core.protocols import Backend, Benchmark, Planner
 from vlmx.core.secrets import for_the_record
 from vlmx.core.selection import Selection
@@ -56,7 +55,7 @@ def resolved(config: DictConfig) -> dict[str, Any]:
         values: dict[str, Any] = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[assignment]
     except OmegaConfBaseException as error:
         raise UsageError(explain(error)) from None
-    return values
+    return with_fitted_parts(values)  # a verb's parts are built before it sees them
 
 
 def build_logger(config: DictConfig) -> MlflowLogger | None:
@@ -68,9 +67,7 @@ def build_logger(config: DictConfig) -> MlflowLogger | None:
 
 
 def build_job(values: Mapping[str, Any]) -> tuple[Job, RunConfig]:
-    preset: Preset | None = checked("preset", values.get("preset"), Preset | None)
-    if preset is not None:
-        values = {**values, **fitted_parts(preset, values)}
+    values = with_fitted_parts(values)
     rest = {key: value for key, value in values.items() if key != "preset"}
     own = rest.keys() - declarations(RunConfig).keys() - {"shard_index", "shard_count"}
     settings, options, selection = (
@@ -79,7 +76,7 @@ def build_job(values: Mapping[str, Any]) -> tuple[Job, RunConfig]:
     )
     run = call_checked(RunConfig, rest)
     shard = call_checked(_Shard, run.shard, "shard.")
-    if preset is not None:
+    if (preset := preset_of(values)) is not None:
         settings = fitted_settings(preset, run.benchmark.info(), settings)
     job = Job(
         benchmark=run.benchmark,

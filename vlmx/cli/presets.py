@@ -3,25 +3,32 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from vlmx.cli.typed import target_of
+from vlmx.cli.typed import checked, target_of
 from vlmx.core.declared import parameters
 from vlmx.core.presets import Preset
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.settings import DECODING, PIXEL_BOUNDS, Settings
 
 
-def fitted_parts(preset: Preset, config: Mapping[str, Any]) -> dict[str, Any]:
-    """The benchmark and the model, without those of the preset's keys that they do not take."""
-    parts = {}
-    for group in {"benchmark", "model"} & preset.sets.keys() & config.keys():
-        node = parts[group] = dict(config[group])
-        if "_target_" in node:
+def preset_of(config: Mapping[str, Any]) -> Preset | None:
+    preset: Preset | None = checked("preset", config.get("preset"), Preset | None)
+    return preset
+
+
+def with_fitted_parts(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those of the preset's keys that the benchmark or the model does not take."""
+    fitted = dict(config)
+    if (preset := preset_of(config)) is None:
+        return fitted
+    for group in {"benchmark", "model"} & preset.sets.keys():
+        if isinstance(config.get(group), Mapping) and "_target_" in config[group]:
+            node = fitted[group] = dict(config[group])
             target = target_of(group, node)
             for key, value in preset.sets[group].items():
                 is_foreign = key == "protocol" and value not in getattr(target, "protocols", [value])
                 if node.get(key, ...) == value and (key not in parameters(target) or is_foreign):
                     del node[key]
-    return parts
+    return fitted
 
 
 def fitted_settings(preset: Preset, benchmark: BenchmarkInfo, settings: Mapping[str, Any]) -> dict[str, Any]:
