@@ -10,13 +10,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from vlmx.benchmarks.slices.manifests import load_manifest
 from vlmx.cli.hydra_errors import explain
-from vlmx.cli.presets import fitted_parts, fitted_settings
+from vlmx.cli.presets import fitted_settings, preset_of, with_fitted_parts
 from vlmx.cli.typed import call_checked, checked
 from vlmx.core.checks import require_range
 from vlmx.core.declared import Carried, Declaration, Operational, declarations
 from vlmx.core.errors import UsageError
 from vlmx.core.options import RunOptions
-from vlmx.core.presets import Preset
 from vlmx.core.protocols import Backend, Benchmark, Planner
 from vlmx.core.secrets import for_the_record
 from vlmx.core.selection import Selection
@@ -60,7 +59,7 @@ def resolved(config: DictConfig) -> dict[str, Any]:
         values: dict[str, Any] = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[assignment]
     except OmegaConfBaseException as error:
         raise UsageError(explain(error)) from None
-    return values
+    return with_fitted_parts(values)  # a verb's parts are built before it sees them
 
 
 def build_logger(values: Mapping[str, Any] | None) -> MlflowLogger | None:
@@ -70,10 +69,7 @@ def build_logger(values: Mapping[str, Any] | None) -> MlflowLogger | None:
 
 
 def build_job(values: Mapping[str, Any]) -> tuple[Job, RunConfig]:
-    values = _with_scaled_frames(values)
-    preset: Preset | None = checked("preset", values.get("preset"), Preset | None)
-    if preset is not None:
-        values = {**values, **fitted_parts(preset, values)}
+    values = with_fitted_parts(_with_scaled_frames(values))
     rest = {key: value for key, value in values.items() if key != "preset"}
     own = rest.keys() - declarations(RunConfig).keys() - {"shard_index", "shard_count"}
     settings, options, selection = (
@@ -82,7 +78,7 @@ def build_job(values: Mapping[str, Any]) -> tuple[Job, RunConfig]:
     )
     run = call_checked(RunConfig, rest)
     shard = call_checked(_Shard, run.shard, "shard.")
-    if preset is not None:
+    if (preset := preset_of(values)) is not None:
         settings = fitted_settings(preset, run.benchmark.info(), settings)
     job = Job(
         benchmark=run.benchmark,
