@@ -10,7 +10,7 @@ from vlmx.core.settings import CacheMode, Settings
 from vlmx.video.sampler import Sampler
 
 _RESIZES = {"letterbox": "bicubic letterbox on black", "crop": "bicubic centre crop", "native": "bicubic, whole blocks"}
-_ROOM_TO_THINK = 256
+ROOM_TO_THINK = 256
 
 
 def default_mode(settings: Settings) -> CacheMode:
@@ -41,7 +41,7 @@ def refuse_conflicts(settings: Settings, *, thinking: bool) -> None:
 def mode_notes(settings: Settings, planner: Planner | None, *, thinking: bool) -> Iterator[str]:
     if planner is not None and settings.cache_mode in ("dense", "identity"):
         yield f"cache_mode={settings.cache_mode} bypasses the planner and its settings."
-    if thinking and settings.max_tokens < _ROOM_TO_THINK:
+    if thinking and settings.max_tokens < ROOM_TO_THINK:
         yield f"Thoughts count towards max_tokens={settings.max_tokens}, so most replies will be cut short."
 
 

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from vlmx.backends.clips import ClipReader
 from vlmx.backends.device import Dtype, check_device_name, device_name
 from vlmx.backends.frames import refuse_reuse
-from vlmx.backends.modes import default_mode, mode_notes, refuse_conflicts
+from vlmx.backends.modes import ROOM_TO_THINK, default_mode, mode_notes, refuse_conflicts
 from vlmx.backends.pipeline import PipelineBackend
 from vlmx.backends.stages.controls import Shown
 from vlmx.backends.stages.model import Batching, Setup
@@ -33,7 +33,6 @@ MAX_CONCURRENCY = 512
 CLIPS_A_REQUEST = 4  # in a batch, for each request in flight: the server idles only at a batch's end
 _VISUAL_TOKENS_A_BATCH = 2**15
 _LEAST_TOLERANCE, _GAPS_ALLOWED = 2e-3, 3
-_ROOM_TO_THINK = 256
 RESIZES = {"letterbox": "bicubic, unpadded", "native": "bicubic, native", "crop": "bicubic, centre crop"}
 
 
@@ -242,7 +241,7 @@ class VllmModel(PipelineBackend):
             yield f"{unseen}, so it cannot check which frames the server used."
         if settings.temperature and server.version is None:
             yield "OpenAI's API has no top_k, so one that this server applies by default stays on."
-        if self._thinking and settings.max_tokens < _ROOM_TO_THINK:
+        if self._thinking and settings.max_tokens < ROOM_TO_THINK:
             yield f"A thought rarely fits in max_tokens={settings.max_tokens}, and one that is cut short scores 0."
 
 
