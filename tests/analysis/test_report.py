@@ -11,8 +11,8 @@ from PIL import Image
 from tests.support.scripted import Replies, choice_row, run, write_table
 from tests.support.videos import frame_number, make_video
 from vlmx.analysis.entries import read_entries
+from vlmx.analysis.escaping import csv_cell, latex_text
 from vlmx.analysis.report import figures, tables
-from vlmx.analysis.report.escaping import csv_cell, latex_text
 from vlmx.analysis.report.sections import divide
 from vlmx.analysis.report.thumbnails import Thumbnails, tinted
 from vlmx.analysis.report.timelines import timelines

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.utils import get_object
 from omegaconf import DictConfig
@@ -29,6 +30,8 @@ class ComposedCell:
     """The resolved config. If it could not be resolved, `refusal` says why, and only its logger is here."""
     refusal: str | None = None
     overrides: tuple[str, ...] = ()
+    arguments: tuple[str, ...] = ()
+    """What makes this cell by itself, in a new folder."""
     environment: Mapping[str, str] = field(default_factory=dict)
     """What `hydra.job.env_set` gives it."""
 
@@ -52,6 +55,7 @@ def composed(config: DictConfig, sweep: Mapping[str, Any] | None, sweep_folder: 
         values=values,
         refusal=refusal,
         overrides=tuple(hydra.overrides.task),
+        arguments=tuple(_arguments(hydra)),
         environment={key: str(value) for key, value in hydra.job.env_set.items()},
     )
 
@@ -73,6 +77,19 @@ def name_for(overrides: Sequence[str]) -> str:
     unnamed = {"hydra", *(key for key, each in key_declarations().items() if Effect.OPERATIONAL in each.effects)}
     named = {key: value for key, value in _by_key(overrides).items() if re.split(r"[./]", key)[0] not in unnamed}
     return " ".join(f"{key}={re.sub(r'[^,]*/(?=[^/,])', '', value)}" for key, value in named.items())
+
+
+def _arguments(hydra: HydraConf) -> Iterator[str]:
+    for source in hydra.runtime.config_sources:
+        if source.provider == "command-line":
+            folder = Path(source.path)
+            is_near = folder.is_relative_to(hydra.runtime.cwd)
+            yield from ("--config-dir", str(folder.relative_to(hydra.runtime.cwd) if is_near else folder))
+    if hydra.job.config_name != "run":
+        yield from ("--config-name", str(hydra.job.config_name))
+    for override in hydra.overrides.task:
+        if not override.startswith("output_dir="):
+            yield re.sub(r"='([A-Za-z][\w./-]*[./][\w./-]+)'$", r"=\1", without_secrets(override))  # as it was typed
 
 
 def _shares_passes(cell: ComposedCell) -> bool:

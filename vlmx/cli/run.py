@@ -87,7 +87,8 @@ def _job(cell: ComposedCell, sweep: Mapping[str, Any] | None) -> Job:
             f"{manifest.name} is a holdout, and sweeping {', '.join(swept)} on it would tune on the test. "
             "Sweep the dev manifest and use `select`, or set allow_holdout_sweep=true."
         )
-    return replace(job, name=cell.name, sweep=sweep and {key: sweep[key] for key in ("sweep_id", "name")})
+    of_sweep = sweep and {key: sweep[key] for key in ("sweep_id", "name")}
+    return replace(job, name=cell.name, arguments=cell.arguments, sweep=of_sweep)
 
 
 def _status(end: Run | Exception) -> tuple[int, str | None]:

@@ -89,6 +89,7 @@ class Job(Parts):
     options: RunOptions
     config: Mapping[str, Any]
     name: str | None = None
+    arguments: tuple[str, ...] | None = None
     sweep: Mapping[str, Any] | None = None
 
     def run(self, folder: Path) -> run_folder.Run:
@@ -170,6 +171,7 @@ class Job(Parts):
         return RunRecord(
             run_id=uuid.uuid4().hex,
             name=self.name or info.name,
+            arguments=self.arguments,
             started_at=datetime.now(UTC).isoformat(timespec="seconds"),
             benchmark=info,
             rows_left_out=left_out,

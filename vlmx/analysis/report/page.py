@@ -15,8 +15,8 @@ from markupsafe import Markup
 from vlmx.analysis import wording
 from vlmx.analysis.comparison import UNCORRECTED
 from vlmx.analysis.entries import read_entries
+from vlmx.analysis.escaping import shortened, visible
 from vlmx.analysis.report import figures, tables
-from vlmx.analysis.report.escaping import shortened, visible
 from vlmx.analysis.report.examples import flipped_examples, grounding_examples
 from vlmx.analysis.report.plotting import Drawing, render
 from vlmx.analysis.report.sections import Section, divide

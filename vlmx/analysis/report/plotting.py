@@ -16,8 +16,8 @@ from matplotlib.patheffects import withStroke
 from matplotlib.transforms import Bbox
 
 from vlmx.analysis.entries import Score
+from vlmx.analysis.escaping import shortened, visible
 from vlmx.analysis.policy.front import grouped
-from vlmx.analysis.report.escaping import shortened, visible
 from vlmx.analysis.report.sections import Line, Section
 
 # Okabe and Ito's colours. Shapes differ too, so the figures survive greyscale print.

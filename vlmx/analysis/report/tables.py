@@ -11,9 +11,9 @@ import numpy as np
 
 from vlmx.analysis.answers import headline_strata, mean_of
 from vlmx.analysis.entries import Entry
+from vlmx.analysis.escaping import csv_cell, latex_text, shortened
 from vlmx.analysis.policy.costs import Cost
 from vlmx.analysis.policy.front import grouped
-from vlmx.analysis.report.escaping import csv_cell, latex_text, shortened
 from vlmx.analysis.report.sections import Line, Section
 
 _MAX_COLUMNS = 32

@@ -18,6 +18,8 @@ FORMAT_VERSION = 1
 class RunRecord:
     run_id: str
     name: str
+    arguments: tuple[str, ...] | None = None
+    """What to give `vlmx` to make this run by itself. None for a run from Python, an import, or one of vlmx 0.1."""
     started_at: str
     benchmark: BenchmarkInfo
     cache_mode: str
@@ -68,6 +70,8 @@ class RunRecord:
         benchmark = values["benchmark"] | {"full_groups": tuple(values["benchmark"]["full_groups"])}
         sequences = {name: tuple(values.get(name, ())) for name in ("notes", "rows_left_out", "later_environments")}
         values |= sequences | {"benchmark": BenchmarkInfo(**benchmark)}
+        if values.get("arguments") is not None:
+            values["arguments"] = tuple(values["arguments"])
         return cls(**values)
 
 
