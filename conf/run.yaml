@@ -55,6 +55,7 @@ feature_cache_dir: ${oc.env:VLMX_CACHE_DIR,outputs/cache}
 feature_cache_max_gb: 50
 
 # The run
+name: null  # of the run, or of the sweep; null is the settings that were typed
 output_dir: outputs/${now:%Y-%m-%d/%H-%M-%S-%f}  # naming an unfinished one resumes it
 chunk_size: 32  # items between summaries, rounded up to whole clips
 stop_file: null  # the run ends at the next chunk once this file exists

@@ -4,6 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vlmx.api import compare as compare
+    from vlmx.api import report as report
+    from vlmx.api import table as table
     from vlmx.backends.frames import FrameBackend as FrameBackend
     from vlmx.backends.local.backend import LocalModel as LocalModel
     from vlmx.benchmarks.custom import Custom as Custom
@@ -33,9 +36,12 @@ if TYPE_CHECKING:
     from vlmx.runs.evaluate import evaluate as evaluate
     from vlmx.runs.folder.files import Run as Run
     from vlmx.runs.folder.files import load_run as load_run
+    from vlmx.runs.folder.sweep import Sweep as Sweep
+    from vlmx.runs.folder.sweep import load_sweep as load_sweep
 
 # Imported on first use, so that `--help` and the decoder's process start quickly.
 _PUBLIC = {
+    "api": ["compare", "report", "table"],
     "backends.frames": ["FrameBackend"],
     "backends.local.backend": ["LocalModel"],
     "benchmarks.custom": ["Custom"],
@@ -51,6 +57,7 @@ _PUBLIC = {
     "reuse.planner": ["BlockPlanner"],
     "runs.evaluate": ["evaluate"],
     "runs.folder.files": ["Run", "load_run"],
+    "runs.folder.sweep": ["Sweep", "load_sweep"],
 }
 
 

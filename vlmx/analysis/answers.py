@@ -1,34 +1,34 @@
 """One arm of a run, cut down to what pairing and scoring need."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
+from operator import attrgetter
 from pathlib import PurePath
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Row
-from vlmx.core.values import digest
-from vlmx.runs.folder.files import Run
+from vlmx.runs.folder.files import Run, cut_rows
 from vlmx.scoring.rows import FOUND_IOU, arm_score, true_intervals
 from vlmx.scoring.statistics import Stratum
 from vlmx.scoring.tally import unit_of
 
 ArmName = Literal["prediction", "dense"]
+Reading = int | tuple[float, ...] | str
 UNPARSED, FAILED = "unparsed", "error"
-_READ_FROM = ("text", "truncated", "option_logprobs", "fallback_interval_s")
 
 
-@dataclass(frozen=True, slots=True)
-class Given:
+class Given(NamedTuple):
     """What the model got for an item. None is unknown, as in an error row."""
 
-    frames: str
-    words: str | None
-    """A digest of the prompt that the backend reports."""
+    frames: int
+    words: int | None
+    """A hash of the prompt that the backend reports."""
     prompt: str | None
     """A digest of the benchmark's own."""
     video: str | None
@@ -36,31 +36,33 @@ class Given:
     folder_fps: float | None
 
     def has_other_prompt(self, other: "Given") -> bool:
-        if self.words and other.words:
+        if self.words is not None and other.words is not None:
             return self.words != other.words
         return _are_known_to_differ(self.prompt, other.prompt)
 
     def has_other_footage(self, other: "Given") -> bool:
-        facts = ("video", "video_bytes", "folder_fps")
-        return any(_are_known_to_differ(getattr(self, name), getattr(other, name)) for name in facts)
+        ours, theirs = ((each.video, each.video_bytes, each.folder_fps) for each in (self, other))
+        return ours != theirs and any(map(_are_known_to_differ, ours, theirs))
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(NamedTuple):
+    """A tuple, since a large sweep makes a million. Its hashes mean something only within one process."""
+
     item_id: str
-    asked: str
-    """A digest of the question, options, gold answer and video's name. An id alone does not make two items one."""
+    asked: int
+    """A hash of the question, options, gold answer and video's name. An id alone does not make two items one."""
     given: Given
     window_s: tuple[float | None, float | None]
     group: str
+    tags: Mapping[str, str]
     unit: str
     pair_size: int
     """0 outside a pair."""
     score: float
-    reading: int | tuple[float, ...] | str
+    reading: Reading
     """The choice or the interval; or else `UNPARSED` or `FAILED`."""
-    said: str | None
-    """A digest of all that the reading is made from."""
+    said: int | None
+    """A hash of all that the reading is made from."""
     visual_tokens: int | None
 
     @property
@@ -79,15 +81,34 @@ class Arm:
     answers: Mapping[str, Answer]
 
 
-def read_arms(run: Run, rows: Iterable[Row] | None = None) -> tuple[Arm, Arm | None]:
+def read_arms(run: Run) -> tuple[Arm, Arm | None]:
     """A run's predictions, and its dense arm if it has one."""
-    predicted, dense, has_dense = {}, {}, False
-    for row in run.rows() if rows is None else rows:
-        asked, given = _asked(row), _given(row)
-        predicted[row["item_id"]] = _answer(row, "prediction", asked, given)
-        dense[row["item_id"]] = _answer(row, "dense", asked, given)
-        has_dense |= row["dense"] is not None
-    return Arm(run, "prediction", predicted), Arm(run, "dense", dense) if has_dense else None
+    return arms_of(run, cut_rows(run, answers_in))
+
+
+def answers_in(row: Row) -> tuple[Answer, Answer]:
+    """The prediction's, and the dense arm's."""
+    words = None if row["prompt"] is None else hash((row["prompt"], row["system_prompt"], row["reply_prefix"]))
+    given = Given(
+        frames=hash(tuple(row["frame_times_s"])),
+        words=words,
+        prompt=row.get("prompt_digest"),
+        video=row.get("video_digest"),
+        video_bytes=row.get("video_bytes"),
+        folder_fps=row["folder_fps"],
+    )
+    intervals_s = tuple(end_s for interval in true_intervals(row) for end_s in interval or ())
+    asked = _asked(row["question"], tuple(row["options"]), row["answer_index"], intervals_s, row["video"])
+    item = (row["item_id"], asked, given, (row["clip_start_s"], row["clip_end_s"]), row["group"], row.get("tags", {}))
+    unit = unit_of(row), 0 if row["pair_id"] is None else row["pair_size"]
+    return Answer(*item, *unit, *_reply(row, "prediction")), Answer(*item, *unit, *_reply(row, "dense"))
+
+
+def arms_of(run: Run, answers: Sequence[tuple[Answer, Answer]]) -> tuple[Arm, Arm | None]:
+    predicted = Arm(run, "prediction", {answer.item_id: answer for answer, _ in answers})
+    if all(answer.reading == FAILED for _, answer in answers):
+        return predicted, None
+    return predicted, Arm(run, "dense", {answer.item_id: answer for _, answer in answers})
 
 
 def is_imported(run: Run) -> bool:
@@ -95,18 +116,25 @@ def is_imported(run: Run) -> bool:
     return run.record.is_imported
 
 
-def headline_strata(answers: Iterable[Answer], benchmark: BenchmarkInfo) -> list[Stratum]:
-    """The units behind the headline score, as the summary counts them: half a pair is left out."""
-    if benchmark.headline == "pair_accuracy":
-        pairs = defaultdict(list)
-        for answer in answers:
-            pairs[answer.unit].append(answer)
-        whole = (pair for pair in pairs.values() if len(pair) == pair[0].pair_size)
-        scored = [(pair[-1], prod(answer.score for answer in pair)) for pair in whole]
-    else:
-        scored = [(answer, answer.score) for answer in answers]
+def headline_strata(
+    answers: Iterable[Answer], benchmark: BenchmarkInfo, score_of: Callable[[Answer], float] = attrgetter("score")
+) -> list[Stratum]:
+    """The units behind the headline score, as the summary counts them."""
+    scored = credited(answers, score_of, by_pair=benchmark.headline == "pair_accuracy")
     is_macro = benchmark.average == "macro"
     return strata_of((answer.group if is_macro else "", answer.unit, score) for answer, score in scored)
+
+
+def credited(
+    answers: Iterable[Answer], score_of: Callable[[Answer], float], *, by_pair: bool
+) -> list[tuple[Answer, float]]:
+    """A pair's score goes to the answer that completes it, and half a pair is left out."""
+    if not by_pair:
+        return [(answer, score_of(answer)) for answer in answers]
+    pairs = defaultdict(list)
+    for answer in answers:
+        pairs[answer.unit].append(answer)
+    return [(pair[-1], prod(map(score_of, pair))) for pair in pairs.values() if len(pair) == pair[0].pair_size]
 
 
 def strata_of(values: Iterable[tuple[str, str, float]]) -> list[Stratum]:
@@ -124,44 +152,22 @@ def mean_of(strata: Sequence[Stratum]) -> float:
     return float(np.mean([sums.sum() / counts.sum() for sums, counts in strata]))
 
 
-def _asked(row: Row) -> str:
-    words = [" ".join(text.split()) for text in (row["question"], *row["options"])]
-    interval_s = [float(end_s) for interval in true_intervals(row) for end_s in interval or ()]
-    return digest([(words, row["answer_index"], interval_s, PurePath(row["video"]).stem)])
-
-
-def _given(row: Row) -> Given:
-    words = [row["prompt"], row["system_prompt"], row["reply_prefix"]]
-    return Given(
-        frames=digest([row["frame_times_s"]]),
-        words=None if row["prompt"] is None else digest(words),
-        prompt=row.get("prompt_digest"),
-        video=row.get("video_digest"),
-        video_bytes=row.get("video_bytes"),
-        folder_fps=row["folder_fps"],
-    )
+@lru_cache(maxsize=1 << 16)  # each cell of a sweep asks the same
+def _asked(question: str, options: tuple[str, ...], gold: int | None, gold_s: tuple[float, ...], video: str) -> int:
+    words = tuple(" ".join(text.split()) for text in (question, *options))
+    return hash((words, gold, gold_s, PurePath(video).stem))
 
 
 def _are_known_to_differ(first: object, second: object) -> bool:
     return first is not None and second is not None and first != second
 
 
-def _answer(row: Row, arm: ArmName, asked: str, given: Given) -> Answer:
-    reply = row[arm]
-    reading: int | tuple[float, ...] | str = FAILED
-    if reply is not None:
-        choice, interval_s = reply.get("choice_index"), reply.get("interval_s")
-        reading = choice if choice is not None else tuple(interval_s) if interval_s else UNPARSED
-    return Answer(
-        item_id=row["item_id"],
-        asked=asked,
-        given=given,
-        window_s=(row["clip_start_s"], row["clip_end_s"]),
-        group=row["group"],
-        unit=unit_of(row),
-        pair_size=0 if row["pair_id"] is None else row["pair_size"],
-        score=arm_score(row, arm),
-        reading=reading,
-        said=None if reply is None else digest([[reply.get(name) for name in _READ_FROM]]),
-        visual_tokens=None if reply is None else reply.get("visual_tokens"),
-    )
+def _reply(row: Row, arm: ArmName) -> tuple[float, Reading, int | None, int | None]:
+    """The last four fields of an `Answer`."""
+    if (reply := row[arm]) is None:
+        return 0.0, FAILED, None, None
+    choice, interval_s = reply.get("choice_index"), reply.get("interval_s")
+    reading = choice if choice is not None else tuple(interval_s) if interval_s else UNPARSED
+    numbers = (*(reply.get("option_logprobs") or ()), *(reply.get("fallback_interval_s") or ()))
+    said = hash((reply["text"], reply.get("truncated"), numbers))
+    return arm_score(row, arm), reading, said, reply.get("visual_tokens")

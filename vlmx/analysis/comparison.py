@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from vlmx.analysis.clocks import device_of, seconds_of
 from vlmx.core.errors import UsageError
 from vlmx.runs.folder.files import Run
 from vlmx.runs.folder.identity import ITEMS, Differences, differences, is_code
+from vlmx.runs.folder.names import distinctly_named
 from vlmx.scoring.statistics import difference_interval, score_interval, units_to_tell
 
 UNCORRECTED = "Each interval is 95% by itself. They are not corrected for multiplicity, so one in 20 misses by chance."
@@ -69,6 +70,7 @@ class Comparison:
 
 def compare_runs(runs: Sequence[Run]) -> list[Comparison]:
     """Each later run against the first; or a single run against its own dense arm."""
+    runs = distinctly_named(runs)
     first, dense = read_arms(runs[0])
     if len(runs) > 1:
         return [compare_arms(first, read_arms(run)[0]) for run in runs[1:]]
@@ -86,7 +88,7 @@ def compare_arms(first: Arm, second: Arm) -> Comparison:
     before = headline_strata((old for old, _ in pairs), benchmark)
     if not before:
         raise _nothing_shared(first, second, len(pairs), len(mismatched))
-    after = headline_strata((replace(old, score=new.score) for old, new in pairs), benchmark)
+    after = headline_strata((old for old, _ in pairs), benchmark, lambda old: second.answers[old.item_id].score)
     strata = [(new - old, counts) for (old, counts), (new, _) in zip(before, after, strict=True)]
     low, high = difference_interval(strata)
     verdict: Verdict = "better" if low > 0 else "worse" if high < 0 else "cannot tell"

@@ -1,19 +1,23 @@
-"""What `select` and `report` know of each run, read in one pass over its rows."""
+"""What `select`, `report` and `table` know of each run, read in one pass over its rows."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from itertools import zip_longest
+from statistics import fmean
+from typing import Literal, NamedTuple
 
-from vlmx.analysis.answers import Arm, is_imported, read_arms
+from vlmx.analysis.answers import Answer, Arm, answers_in, arms_of, is_imported
 from vlmx.analysis.wording import coverage_text
 from vlmx.core.declared import Effect
 from vlmx.core.records import Row
 from vlmx.core.values import TARGET, digest
-from vlmx.runs.folder.files import Run
+from vlmx.runs.folder.files import Run, cut_rows
 from vlmx.runs.folder.identity import Identity, aligned
-from vlmx.scoring.spread import letter_counts, one_letter_warning
+from vlmx.runs.folder.names import changed_settings, distinctly_named, model_title, setting_words
+from vlmx.scoring.rows import score_row
+from vlmx.scoring.spread import letter_totals, one_letter_warning
 
 Role = Literal["policy", "dense", "control", "identity"]
 RATE_KEYS = ("fps", "min_frames", "max_frames")
@@ -45,6 +49,8 @@ class Entry:
     """For grounding, the item ids by how they ended: found, localisation, search, parse or error."""
     letter_warning: str | None
     """From the rows, since an older summary has no count of the letters."""
+    n_read_otherwise: int
+    """Items whose replies today's parser would read differently."""
 
     @property
     def control(self) -> str:
@@ -77,6 +83,19 @@ class Entry:
         if self.reducer:
             return self.reducer + " after reuse" * self.has_planner
         return "reuse" if mode == "default" else mode
+
+    @property
+    def model(self) -> str | None:
+        return model_title(self.identity.settings)
+
+    @property
+    def policy(self) -> str:
+        """In full, whatever the run is called: the method, its settings that are not the defaults, and the frames."""
+        changed = changed_settings(self.identity)
+        parts = ("planner.",) * self.has_planner + ("reducer.",)
+        own = {key: changed[key] for key in changed if key.startswith(parts) and key != REDUCER_CLASS}
+        words = [word.removeprefix("planner.").removeprefix("reducer.") for word in setting_words(own)]
+        return ", ".join([self.method, *words, self.sampling, *[f"control={self.control}"] * (self.role == "control")])
 
     @property
     def budget_key(self) -> str:
@@ -138,8 +157,8 @@ class Entry:
     def items(self) -> str:
         """Equal for runs that hold the same items, in any order, and average them alike."""
         benchmark, answers = self.run.record.benchmark, self.predicted.answers
-        asked = ((key, answers[key].asked, answers[key].window_s, answers[key].group) for key in sorted(answers))
-        return digest([benchmark.name, benchmark.headline, benchmark.average, *asked])
+        asked = frozenset((key, answer.asked, answer.window_s, answer.group) for key, answer in answers.items())
+        return digest([benchmark.name, benchmark.headline, benchmark.average, hash(asked)])
 
     @cached_property
     def protocol(self) -> Identity:
@@ -159,25 +178,43 @@ class Entry:
 def read_entries(runs: Sequence[Run]) -> list[Entry]:
     """A run that was named twice, as by its own folder and its sweep's, counts once."""
     distinct = list({run.path.resolve(): run for run in runs}.values())
-    return list(map(_read_entry, distinct, aligned([run.record.identity for run in distinct])))
+    return list(map(_read_entry, distinctly_named(distinct), aligned([run.record.identity for run in distinct])))
+
+
+def stale_caution(entries: Iterable[Entry]) -> str | None:
+    stale = [entry for entry in entries if entry.n_read_otherwise]
+    if not stale:
+        return None
+    return (
+        f"{len(stale)} run(s), such as {stale[0].run.record.name}, were scored by an older parser, and today's reads "
+        f"{sum(entry.n_read_otherwise for entry in stale)} of their items differently. Run `vlmx rescore` on them."
+    )
 
 
 def _read_entry(run: Run, identity: Identity) -> Entry:
-    seen = _Seen()
-    predicted, dense = read_arms(run, seen.watch(run.rows()))
+    # Only the first release had other parsers, and reading every reply again would take long.
+    may_be_stale = not (run.record.declared or is_imported(run))
+    seen = cut_rows(run, lambda row: _seen(row, run if may_be_stale else None))
+    predicted, dense = arms_of(run, [each.answers for each in seen])
+    frames = [each.frames for each in seen if each.frames is not None]
     asked = run.record.settings.get("frame_count") if run.record.settings.get("fps") is None else None
-    frames_shown = seen.frames / seen.answered if seen.frames else asked
+    by_frame = zip_longest(*(each.fresh_share_by_frame for each in seen))
+    outcomes = defaultdict(list)
+    for each in seen:
+        if each.outcome:
+            outcomes[each.outcome].append(each.answers[0].item_id)
     return Entry(
         run=run,
         identity=identity,
         predicted=predicted,
         dense=dense,
-        plans=digest([run.record.cache_mode, *sorted(seen.plans), *_reduction(run)]),
-        fresh_share_by_frame=tuple(total / seen.share_counts[frame] for frame, total in seen.share_sums.items()),
-        longest_stale_run=seen.longest_stale_run,
-        outcomes=dict(seen.outcomes),
-        frames_shown=frames_shown,
-        letter_warning=one_letter_warning(seen.letters),
+        plans=digest([run.record.cache_mode, sorted(each.plan for each in seen), *_reduction(run)]),
+        fresh_share_by_frame=tuple(fmean([share for share in shares if share is not None]) for shares in by_frame),
+        longest_stale_run=max((each.stale_run for each in seen if each.stale_run is not None), default=None),
+        outcomes=dict(outcomes),
+        frames_shown=fmean(frames) if any(frames) else asked,
+        letter_warning=one_letter_warning(letter_totals(each.letters for each in seen if each.letters)),
+        n_read_otherwise=sum(each.is_read_otherwise for each in seen),
     )
 
 
@@ -188,31 +225,27 @@ def _reduction(run: Run) -> list[object]:
     return [(key, settings.get(key)) for key in (*keys, "seed")] if keys else []
 
 
-@dataclass
-class _Seen:
-    plans: list[str] = field(default_factory=list)
-    share_sums: dict[int, float] = field(default_factory=lambda: defaultdict(float))
-    share_counts: Counter[int] = field(default_factory=Counter)
-    outcomes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    letters: Counter[str] = field(default_factory=Counter)
-    longest_stale_run: int | None = None
-    frames: int = 0
-    answered: int = 0
+class _Seen(NamedTuple):
+    answers: tuple[Answer, Answer]
+    plan: int
+    fresh_share_by_frame: Sequence[float]
+    stale_run: int | None
+    frames: int | None
+    letters: tuple[int, int] | None
+    outcome: str | None
+    is_read_otherwise: bool
 
-    def watch(self, rows: Iterator[Row]) -> Iterator[Row]:
-        for row in rows:
-            plan, reply = row["plan"], row["prediction"]
-            shown = [row["item_id"], row["frame_times_s"], plan and plan["fresh_bits"], row["reuse_ratio_mean"]]
-            self.plans.append(digest([shown]))
-            self.letters.update(letter_counts(row))
-            if reply is not None:
-                self.frames += len(row["frame_times_s"])
-                self.answered += 1
-            if plan is not None:
-                self.longest_stale_run = max(self.longest_stale_run or 0, plan["longest_stale_run"])
-                for frame, share in enumerate(plan["fresh_share_by_frame"]):
-                    self.share_sums[frame] += share
-                    self.share_counts[frame] += 1
-            if row["answer_interval_s"]:
-                self.outcomes["error" if reply is None else reply["failure"] or "found"].append(row["item_id"])
-            yield row
+
+def _seen(row: Row, to_read_again: Run | None) -> _Seen:
+    answers, plan, reply = answers_in(row), row["plan"] or {}, row["prediction"]
+    again = to_read_again and answers_in(score_row(row, to_read_again.record.benchmark))
+    return _Seen(
+        answers=answers,
+        plan=hash((row["item_id"], answers[0].given.frames, plan.get("fresh_bits"), row["reuse_ratio_mean"])),
+        fresh_share_by_frame=plan.get("fresh_share_by_frame", ()),
+        stale_run=plan.get("longest_stale_run"),
+        frames=None if reply is None else len(row["frame_times_s"]),
+        letters=(answers[0].reading, row["answer_index"]) if isinstance(answers[0].reading, int) else None,
+        outcome=("error" if reply is None else reply["failure"] or "found") if row["answer_interval_s"] else None,
+        is_read_otherwise=again is not None and again != answers,
+    )

@@ -1,9 +1,16 @@
 """Users' and models' words, kept as text in each format."""
 
+import csv
+import io
+import re
+import textwrap
 import unicodedata
+from collections.abc import Iterable
+from typing import Literal
 
 _HIDDEN_CATEGORIES = ("Cc", "Cs")
 _BIDI_CONTROLS = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
+_LONGEST_WORD = 32
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -25,7 +32,41 @@ def shortened(text: str, length: int) -> str:
 
 
 def latex_text(text: str) -> str:
-    return visible(text).translate(_LATEX)
+    return re.sub(r"(?<=-)(?=-)|(?<=')(?=')", "{}", visible(text).translate(_LATEX))  # or they join as ligatures
+
+
+def latex_name(text: str) -> str:
+    """Lines may break inside a word that is too long for a column, such as a path."""
+
+    def breakable(word: str) -> str:
+        pieces = textwrap.wrap(word, _LONGEST_WORD // 2) if len(word) > _LONGEST_WORD else [word]
+        return r"\allowbreak{}".join(map(latex_text, pieces))
+
+    return " ".join(map(breakable, visible(text).split(" ")))
+
+
+def latex_stack(lines: Iterable[str], level_with: Literal["t", "b"]) -> str:
+    """Lines of LaTeX in one cell, whose top or bottom line is level with the row."""
+    stacked = list(lines)
+    if len(stacked) < 2:
+        return "".join(stacked)
+    return rf"\begin{{tabular}}[{level_with}]{{@{{}}r@{{}}}}" + r"\\".join(stacked) + r"\end{tabular}"
+
+
+def latex_label(name: str, part: int = 1) -> str:
+    """For the first float of a table, or a later one."""
+    return rf"\label{{tab:{re.sub(r'[^A-Za-z0-9_-]+', '-', name)}{f'-part{part}' * (part > 1)}}}"
+
+
+def markdown_text(text: str) -> str:
+    """An underscore inside a word means nothing to Markdown, and is left alone."""
+    return re.sub(r"[\\`*\[\]<>|~$&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", visible(text))
+
+
+def csv_lines(rows: Iterable[Iterable[object]]) -> str:
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows(map(csv_cell, row) for row in rows)
+    return buffer.getvalue()
 
 
 def csv_cell(value: object) -> object:

@@ -43,11 +43,14 @@ def composed(config: DictConfig, sweep: Mapping[str, Any] | None, sweep_folder: 
         values = resolved(config)
     except UsageError as error:
         refusal, values = str(error), {"logger": config.get("logger") and _or_none(config.logger)}
+    chosen = None if values.get("name") is None else str(values["name"])
     if sweep is None or sweep_folder is None:
-        name, folder = name_for(hydra.overrides.task) or None, Path(config.output_dir)
+        name, folder = chosen or name_for(hydra.overrides.task) or None, Path(config.output_dir)
     else:
         swept = {key: value for key, value in _by_key(hydra.overrides.task).items() if key in sweep["swept_keys"]}
         name = " ".join(f"{key}={value}" for key, value in swept.items()) or sweep["name"]
+        if chosen and chosen != sweep["name"]:  # as of name='${model.name}'
+            name = chosen
         folder = Path(str(config.output_dir)) if "output_dir" in swept else sweep_folder / cell_folder_name(swept)
     return ComposedCell(
         name=name,

@@ -45,6 +45,7 @@ class RunConfig:
     frame_share: Operational[float | None] = None
     manifest: str | None
     shard: dict[str, Any]
+    name: Operational[str | None] = None
     output_dir: Operational[Path]
     allow_holdout_sweep: Operational[bool]
 

@@ -80,7 +80,8 @@ class LaunchCallback(Callback):
         recipe = [f"{key}={values}" for key, values in (config.hydra.sweeper.get("params") or {}).items()]
         overrides = OverridesParser.create().parse_overrides([*recipe, *config.hydra.overrides.task])
         is_swept = {override.key_or_group: override.is_sweep_override() for override in overrides}
-        name = name_for(config.hydra.overrides.task) or "sweep"
+        chosen = None if OmegaConf.is_interpolation(config, "name") else config.get("name")
+        name = str(chosen or name_for(config.hydra.overrides.task) or "sweep")
         try:
             launch.held.enter_context(writing(folder))
             launch.sweep = begin_sweep(folder, name, [key for key, swept in is_swept.items() if swept])

@@ -7,6 +7,7 @@ from pathlib import Path
 from vlmx.cli.run import JobResult
 from vlmx.cli.terminal import command, format_table, plain, print_error
 from vlmx.runs.folder.files import Run, load_run
+from vlmx.runs.folder.names import distinctly_named
 from vlmx.scoring.spread import one_letter_warning
 from vlmx.tracking.mlflow_logger import MlflowLogger
 
@@ -57,6 +58,7 @@ def print_results(results: Sequence[JobResult], folder: Path, resume_command: st
 
 
 def scores_table(runs: Sequence[Run], failed: Sequence[str] = ()) -> str:
+    runs = distinctly_named(runs)
     headlines = list(dict.fromkeys(run.record.benchmark.headline for run in runs))
     title = "/".join(headlines)
     columns = {"run": [run.record.name for run in runs], f"{title} (95%)": [_score(run) for run in runs]}

@@ -5,11 +5,13 @@ import os
 import re
 import shlex
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tqdm import tqdm
 
+_WIDEST_CELL = 64
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -21,8 +23,15 @@ def plain(text: object) -> str:
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     from tabulate import tabulate  # slow to import
 
-    headings, *cells = ([plain(cell) for cell in row] for row in (header, *rows))
+    headings, *cells = ([_wrapped(plain(cell)) for cell in row] for row in (header, *rows))
     return tabulate(cells, headings, disable_numparse=True, preserve_whitespace=True)
+
+
+def _wrapped(cell: str) -> str:
+    """Only between words, so that a path or a setting can still be copied."""
+    if len(cell) <= _WIDEST_CELL:
+        return cell
+    return textwrap.fill(cell, _WIDEST_CELL, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 
 
 def command(*arguments: object) -> str:

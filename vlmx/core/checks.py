@@ -19,6 +19,10 @@ def require_choice(key: str, value: str, allowed: Iterable[str]) -> None:
         raise UsageError(f"{key}={value} is not known.{suggestion(value, choices)} Choose from: {', '.join(choices)}.")
 
 
+def nearest(typed: str, known: Iterable[str]) -> list[str]:
+    return difflib.get_close_matches(typed, list(known), n=3, cutoff=0.4)
+
+
 def suggestion(typed: str, known: Iterable[str]) -> str:
     """A sentence naming the nearest known word, or nothing."""
     close = difflib.get_close_matches(str(typed), list(known), n=1)

@@ -27,6 +27,7 @@ from vlmx.runs.folder.environment import describe_environment
 from vlmx.runs.folder.footage import footage_digest
 from vlmx.runs.folder.holdout import describe_manifest
 from vlmx.runs.folder.identity import BACKEND, ITEMS, Identity, flatten
+from vlmx.runs.folder.names import chosen_name, title_of
 from vlmx.runs.folder.record import RunRecord
 from vlmx.runs.folder.released import read_back
 from vlmx.runs.folder.results_file import read_rows
@@ -54,12 +55,13 @@ def evaluate(
     settings: Settings | None = None,
     selection: Selection | None = None,
     options: RunOptions | None = None,
+    name: str | None = None,
 ) -> run_folder.Run:
     """Run `model` on `benchmark`, or resume the run in `output_dir`. Raises `UsageError` on what cannot work."""
     settings, selection = settings or Settings(), selection or Selection()
     settings = settings if reducer is None else replace(settings, reducer=reducer)
     config = config_of(Parts(benchmark, model, planner), settings, selection)
-    job = Job(benchmark, model, planner, settings, selection, options or RunOptions(), config)
+    job = Job(benchmark, model, planner, settings, selection, options or RunOptions(), config, name)
     run = job.run(Path(output_dir).expanduser())
     if warning := one_letter_warning(run.metrics):
         logger.warning("%s", warning)
@@ -170,7 +172,7 @@ class Job(Parts):
         manifest = self.selection.manifest
         return RunRecord(
             run_id=uuid.uuid4().hex,
-            name=self.name or info.name,
+            name=self.name or self._default_name(prepared),
             arguments=self.arguments,
             started_at=datetime.now(UTC).isoformat(timespec="seconds"),
             benchmark=info,
@@ -186,6 +188,11 @@ class Job(Parts):
             manifest=None if manifest is None else describe_manifest(manifest),
             sweep=self.sweep,
         )
+
+    def _default_name(self, prepared: Prepared) -> str:
+        title = title_of(prepared.info.name, self.config)
+        is_from_python = self.arguments is None
+        return chosen_name(title, prepared.identity) if is_from_python else title
 
     def recorder(self, folder: Path, record: RunRecord, prepared: Prepared, backend: BackendInfo) -> Recorder:
         results, items = folder / run_folder.RESULTS, prepared.items

@@ -18,6 +18,11 @@ def item_metric(benchmark: BenchmarkInfo) -> str:
     return "accuracy" if benchmark.task == "choice" else "miou"
 
 
+def reaches(iou: float, threshold: float) -> bool:
+    """The margin keeps an IoU that is exactly at the threshold from being rounded below it."""
+    return iou >= threshold - 1e-9
+
+
 def averaged_values(row: Row, benchmark: BenchmarkInfo) -> dict[str, float]:
     """An error row gives 0 to both arms' scores, so that it stays in every denominator."""
     score_name, values = item_metric(benchmark), {"agreement": float(bool(row["match"]))}
@@ -25,8 +30,7 @@ def averaged_values(row: Row, benchmark: BenchmarkInfo) -> dict[str, float]:
         reply, score = row[arm] or {}, arm_score(row, arm)
         by_name = {score_name: score, "parse_failure_rate": float(reply.get("parse_failure", False))}
         if benchmark.task == "grounding":
-            # The margin keeps an IoU that is exactly at a threshold from being rounded below it.
-            by_name |= {f"recall_at_{level}": float(score >= level - 1e-9) for level in RECALL_THRESHOLDS}
+            by_name |= {f"recall_at_{level}": float(reaches(score, level)) for level in RECALL_THRESHOLDS}
             by_name |= {
                 f"{kind}_failure_rate": float(reply.get("failure") == kind) for kind in ("search", "localisation")
             }

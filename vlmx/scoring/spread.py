@@ -1,6 +1,7 @@
 """How a run's choices are spread over the letters."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vlmx.core.records import Row
@@ -19,6 +20,14 @@ def letter_counts(row: Row) -> dict[str, int]:
         for prefix, wanted in ((_CHOSEN, chosen), (_GOLD, row["answer_index"]))
         for index in range(len(row["options"]))
     }
+
+
+def letter_totals(choices: Iterable[tuple[int, int]]) -> Counter[str]:
+    """The sums of `letter_counts`, from the chosen and the right index of each reply that was read."""
+    totals: Counter[str] = Counter()
+    for (chosen, gold), count in Counter(choices).items():
+        totals.update({_CHOSEN + option_label(chosen): count, _GOLD + option_label(gold): count})
+    return totals
 
 
 def one_letter_warning(metrics: Mapping[str, Any]) -> str | None:

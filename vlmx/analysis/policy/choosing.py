@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from vlmx.analysis.answers import FAILED, is_imported
 from vlmx.analysis.clocks import device_of
 from vlmx.analysis.comparison import compare_arms
-from vlmx.analysis.entries import Entry
+from vlmx.analysis.entries import Entry, stale_caution
 from vlmx.analysis.policy.costs import COSTS, FRESH_FRAMES, SECONDS, Cost, usual_cost
 from vlmx.analysis.policy.front import ROUNDING, Policy, TradeOff, competes, trade_off
 from vlmx.analysis.wording import difference_text, verdict_text
@@ -145,6 +145,8 @@ def _winner(trade: TradeOff, rule: Rule) -> Policy:
 
 def _notes(trade: TradeOff, winner: Policy) -> Iterator[str]:
     point, entry = winner.point, winner.point.entry
+    if caution := stale_caution(trade.entries):
+        yield f"Warning: {caution}"
     if entry.letter_warning:
         yield f"Warning: {entry.letter_warning}"
     if baseline := winner.dominated_by:

@@ -40,6 +40,8 @@ class Report:
     """The HTML file comes first."""
     notes: tuple[str, ...]
     """What a reader must know, and what was left out. The page says the same."""
+    attached: tuple[str, ...] = ()
+    """Where in MLflow the files went."""
 
 
 def write_report(

@@ -8,14 +8,14 @@ from itertools import chain
 
 from vlmx.analysis.clocks import device_of, seconds_of
 from vlmx.analysis.comparison import Comparison, compare_arms
-from vlmx.analysis.entries import Entry
-from vlmx.analysis.labels import protocol_labels, run_labels
+from vlmx.analysis.entries import Entry, stale_caution
 from vlmx.analysis.policy.costs import FRESH_FRAMES, SECONDS, VISUAL_TOKENS, Cost
 from vlmx.analysis.policy.front import TradeOff, grouped, trade_off
 from vlmx.analysis.wording import METRIC_NAMES
 from vlmx.core.protocols import BenchmarkInfo
-from vlmx.runs.folder.holdout import recorded_uses, use_key
+from vlmx.runs.folder.holdout import holdout_notes
 from vlmx.runs.folder.identity import differences
+from vlmx.runs.folder.names import benchmark_title, distinctions, keys_in, part_of, setting_words, words_of
 
 _LETTERS = {"policy": "P", "dense": "D", "control": "C", "identity": "I"}
 
@@ -41,7 +41,12 @@ class Line:
 
     @property
     def title(self) -> str:
-        return f"{self.label} ({self.protocol})" if self.protocol not in self.label else self.label
+        """The run's name, and what that leaves unsaid of its model and protocol."""
+        if "=" not in self.label:  # the user gave it a name of their own
+            return self.label
+        said = set(map(part_of, keys_in(self.label)))
+        unsaid = [word for word in words_of(self.protocol) if part_of(word) not in said]
+        return f"{self.label} ({' '.join(unsaid)})" if any(unsaid) else self.label
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +70,7 @@ class Section:
         manifests = dict.fromkeys(
             entry.run.record.manifest["name"] for entry in self.lines if entry.run.record.manifest
         )
-        return ", ".join([self.benchmark.name, *manifests, self.first.run.summary["coverage"]["label"]])
+        return ", ".join([benchmark_title(self.first.run), *manifests, self.first.run.summary["coverage"]["label"]])
 
     @property
     def model_name(self) -> str | None:
@@ -130,6 +135,7 @@ class Section:
             *[f"{stopped} run(s) stopped early."] * bool(stopped),
             *[f"{len(errors)} run(s) have errors (up to {max(errors, default=0)} items), scored 0."] * bool(errors),
             *[f"The retriever's interval is scored in place of unparsed replies: {by_fallback}."] * bool(by_fallback),
+            *filter(None, [stale_caution(self.lines)]),
             *self.holdout_notes,
         ]
 
@@ -141,9 +147,9 @@ def divide(entries: Sequence[Entry]) -> list[Section]:
     for same_items in sorted(grouped(entries, lambda entry: entry.items), key=len, reverse=True):
         families = _families(same_items)
         trades = tuple(map(trade_off, families))
-        protocols = protocol_labels([family[0].protocol.settings for family in families])
+        protocols = [" ".join(setting_words(each)) for each in distinctions([f[0].protocol.settings for f in families])]
         lines = [line for pair in zip(trades, protocols, strict=True) for line in _lines(*pair, tags_used)]
-        notes = tuple(_holdout_notes(same_items, entries))
+        notes = tuple(holdout_notes([e.run.record for e in same_items], [e.run.record for e in entries]))
         sections.append(Section(lines={line.entry: line for line in lines}, trade_offs=trades, holdout_notes=notes))
     return sections
 
@@ -160,7 +166,7 @@ def _families(entries: Sequence[Entry]) -> list[list[Entry]]:
 
 
 def _lines(trade: TradeOff, protocol: str, tags_used: Counter[str]) -> Iterator[Line]:
-    labels, tags = run_labels(trade), {}
+    tags = {}
     for role, letter in _LETTERS.items():
         members = [entry for entry in trade.entries if entry.role == role]
         members.sort(key=lambda entry: trade.cost.of(entry, entry.predicted) or 0)
@@ -186,7 +192,7 @@ def _lines(trade: TradeOff, protocol: str, tags_used: Counter[str]) -> Iterator[
         yield Line(
             entry=entry,
             tag=tag,
-            label=labels[entry],
+            label=entry.run.record.name,
             method=trade.method_of(entry),
             protocol=protocol,
             standing=standings.get(entry, ""),
@@ -195,15 +201,3 @@ def _lines(trade: TradeOff, protocol: str, tags_used: Counter[str]) -> Iterator[
             versus_name=versus_name if versus else "",
             is_repeat=entry in repeats,
         )
-
-
-def _holdout_notes(members: Sequence[Entry], everything: Sequence[Entry]) -> Iterator[str]:
-    on_holdouts = [(e.run.record, e.run.record.manifest) for e in everything if e.is_holdout and e.run.record.manifest]
-    wanted = {e.run.record.manifest["digest"] for e in members if e.is_holdout and e.run.record.manifest}
-    for same in grouped(on_holdouts, lambda pair: pair[1]["digest"]):
-        if same[0][1]["digest"] in wanted:
-            ledgers = {manifest["ledger"]: manifest for _, manifest in same}
-            recorded = set().union(*map(recorded_uses, ledgers.values()))
-            uses = recorded | {use_key(record) for record, _ in same}
-            doubt = "" if uses == recorded else " or more (its ledger is missing or incomplete)"
-            yield f"The holdout {same[0][1]['name']} has been used {len(uses)} time(s){doubt}."

@@ -1,7 +1,6 @@
 """The report's table as CSV and LaTeX, and the breakdowns by group and by frame."""
 
-import csv
-import io
+import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,12 +10,14 @@ import numpy as np
 
 from vlmx.analysis.answers import headline_strata, mean_of
 from vlmx.analysis.entries import Entry
-from vlmx.analysis.escaping import csv_cell, latex_text, shortened
+from vlmx.analysis.escaping import csv_lines, latex_label, latex_name, latex_stack, latex_text, shortened
 from vlmx.analysis.policy.costs import Cost
 from vlmx.analysis.policy.front import grouped
 from vlmx.analysis.report.sections import Line, Section
+from vlmx.runs.folder.names import benchmark_title
 
 _MAX_COLUMNS = 32
+_ROWS_A_FLOAT = 10
 _CSV_METRICS = (
     *("reuse_ratio_mean", "agreement", "n_parse_failures", "n_fallbacks"),
     *("seconds_per_item", "dense_seconds_per_item", "tower_speedup", "end_to_end_speedup", "speedup_ceiling"),
@@ -40,13 +41,12 @@ def csv_text(sections: Sequence[Section]) -> str:
         for number, section in enumerate(sections, 1)
         for line in section.lines.values()
     ]
-    buffer = io.StringIO()
-    csv.writer(buffer).writerows([list(records[0]), *(map(csv_cell, record.values()) for record in records)])
-    return buffer.getvalue()
+    return csv_lines([list(records[0]), *(record.values() for record in records)])
 
 
 def latex_tables(sections: Sequence[Section]) -> str:
-    return "% Needs \\usepackage{booktabs}. Each set of items has its own table.\n" + "\n".join(map(_latex, sections))
+    tables = [_latex(section, number) for number, section in enumerate(sections, start=1)]
+    return "% Needs \\usepackage{booktabs}. Each set of items has its own table.\n" + "\n".join(tables)
 
 
 def by_group(section: Section) -> Breakdown:
@@ -109,6 +109,9 @@ def _record(number: int, section: Section, line: Line) -> Mapping[str, object]:
         "holdout": " ".join(section.holdout_notes),
         "path": str(run.path),
         "sampling": entry.sampling,
+        "model": entry.model,
+        "policy": entry.policy,
+        "benchmark_title": benchmark_title(run),
     }
 
 
@@ -117,22 +120,23 @@ def _token_record(line: Line) -> Mapping[str, object]:
     return {"method": line.method, "budget": line.entry.budget, **metrics}
 
 
-def _latex(section: Section) -> str:
+def _latex(section: Section, number: int) -> str:
     chance = "" if section.chance is None else f"Chance is {100 * section.chance:.1f}%."
     method = "Intervals are 95%. Differences are from dense, or for a control, from the same run without it."
     caption = " ".join(filter(None, [f"{section.title}.", method, chance, *section.cost_notes, *section.cautions]))
-    lines = list(section.lines.values())
-    costs = section.costs
-    spent = " & ".join(cost.name.capitalize() for cost in costs)
-    header = rf"& Run & {spent} & {section.metric_name} (\%) & Difference & Errors \\"
+    lines, costs = list(section.lines.values()), section.costs
+    headings = [*(cost.name.capitalize() for cost in costs), f"{section.metric_name} (%)", "Dense (%)", "Difference"]
+    stacked = (latex_stack(map(latex_text, textwrap.wrap(heading, 10)), "b") for heading in (*headings, "Errors"))
+    header = " & ".join(["", "Run, model and policy", *stacked]) + r" \\"
     tables = []
     # A float cannot break across pages.
-    for start in range(0, len(lines), 40):
-        body = [_latex_row(line, costs) for line in lines[start : start + 40]]
+    for part, start in enumerate(range(0, len(lines), _ROWS_A_FLOAT), start=1):
+        body = [_latex_row(line, costs) for line in lines[start : start + _ROWS_A_FLOAT]]
         tables += [
             r"\begin{table}\centering\footnotesize\setlength{\tabcolsep}{3pt}",
             rf"\caption{{{latex_text(caption)} Bold: on the Pareto front. $\dagger$: dominated by a dense baseline.}}",
-            r"\begin{tabular}{lp{0.25\linewidth}rrr" + "r" * len(costs) + "}",
+            latex_label(f"{benchmark_title(section.first.run)}-{number}", part),
+            rf"\begin{{tabular}}{{lp{{{0.46 - 0.09 * len(costs):.2f}\linewidth}}{'r' * (len(headings) + 1)}}}",
             *(r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", r"\end{table}"),
         ]
     return "\n".join(tables) + "\n"
@@ -142,14 +146,21 @@ def _latex_row(line: Line, costs: Sequence[Cost]) -> str:
     entry, versus = line.entry, line.versus
     score = entry.score
     tag = rf"\textbf{{{line.tag}}}" if "front" in line.standing else line.tag
+    name = latex_name(line.title) + " (stopped early)" * entry.run.summary["stopped_early"]
+    about = latex_name("; ".join(filter(None, [entry.model, entry.policy])))
     cells = [
         tag + r"$^\dagger$" * ("dominated" in line.standing),
-        r"\raggedright " + latex_text(line.title) + " (stopped early)" * entry.run.summary["stopped_early"],
+        rf"\raggedright {name}\newline{{\scriptsize {about}}}",
         *(cost.text(entry) or "--" for cost in costs),
-        f"{100 * score.value:.1f} [{100 * score.low:.1f}, {100 * score.high:.1f}]" if score else "--",
-        "${:+.1f}$ [${:+.1f}$, ${:+.1f}$]".format(*(100 * v for v in (versus.difference, *versus.interval)))
-        if versus
-        else "--",
+        _with_interval("{:.1f}", score.value, score.low, score.high) if score else "--",
+        f"{100 * line.against_dense.first.score:.1f}" if line.against_dense else "--",
+        _with_interval("${:+.1f}$", versus.difference, *versus.interval) if versus else "--",
         str(entry.run.summary["n_errors"]),
     ]
     return " & ".join(cells) + r" \\"
+
+
+def _with_interval(form: str, *shares: float) -> str:
+    """The interval stands below, or the table would be wider than a page."""
+    value, low, high = (form.format(100 * share) for share in shares)
+    return latex_stack([value, rf"{{\scriptsize [{low}, {high}]}}"], "t")

@@ -2,42 +2,24 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
-from vlmx.analysis.comparison import UNCORRECTED, Comparison, Side, compare_runs
+from vlmx import api
+from vlmx.analysis.comparison import UNCORRECTED, Comparison, Side
 from vlmx.analysis.wording import coverage_text, difference_text, drift_text, verdict_text
 from vlmx.cli.terminal import format_table, plain
-from vlmx.core.errors import UsageError
-from vlmx.runs.folder.files import RECORD, SUMMARY, write_json
-from vlmx.runs.folder.finding import find_runs
-from vlmx.runs.folder.sweep import SWEEP
 
-_FORMAT_VERSION = 1
 _IDS_SHOWN = 20
 
 
 def main(*, runs: tuple[Path, ...], output: Path | None) -> None:
-    if output is not None:
-        _require_writable(output, runs)
-    comparisons = compare_runs(find_runs(runs))
-    if len(comparisons) == 1:
-        _print_one(comparisons[0])
-        document = asdict(comparisons[0])
+    compared = api.compare(runs, output=output)
+    if isinstance(compared, Comparison):
+        _print_one(compared)
     else:
-        _print_many(comparisons)
-        document = {"comparisons": list(map(asdict, comparisons)), "notes": [UNCORRECTED]}
+        _print_many(compared)
     if output is not None:
-        write_json(output, {"format_version": _FORMAT_VERSION, **document})
         print(f"\nWrote {plain(output)}")
-
-
-def _require_writable(output: Path, runs: Sequence[Path]) -> None:
-    if output.suffix != ".json" or output.is_dir():
-        raise UsageError(f"output={output} is not a JSON file. Give a name such as output=comparison.json.")
-    is_in_run = (output.parent / RECORD).exists() or (output.parent / SWEEP).exists()
-    if output.resolve() in map(Path.resolve, runs) or (is_in_run and output.name in (RECORD, SUMMARY, SWEEP)):
-        raise UsageError(f"output={output} is part of a run's record. Choose another name.")
 
 
 def _print_one(comparison: Comparison) -> None:

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from vlmx.analysis.entries import read_entries
-from vlmx.analysis.labels import run_labels
 from vlmx.analysis.policy.choosing import Choice, Rule, choose_policy
 from vlmx.analysis.policy.costs import Cost
 from vlmx.analysis.policy.front import Point, Policy
@@ -14,6 +13,7 @@ from vlmx.cli.terminal import command, format_table, plain
 from vlmx.cli.verbs.holdout_command import UNKNOWN_HOLDOUT, holdout_overrides, shipped_options
 from vlmx.core.errors import UsageError
 from vlmx.runs.folder.finding import find_runs
+from vlmx.runs.folder.names import benchmark_title
 
 
 def main(
@@ -48,11 +48,12 @@ def main(
 
 def _print_choice(choice: Choice) -> None:
     entry, trade, cost = choice.winner.point.entry, choice.trade_off, choice.trade_off.cost
-    names = run_labels(trade) if trade.fullest else {each: each.run.record.name for each in trade.entries}
-    rows = [_row(names[p.point.entry], p.point, cost, _standing(p, choice)) for p in trade.policies]
+    rows = [_row(p.point.entry.run.record.name, p.point, cost, _standing(p, choice)) for p in trade.policies]
     baselines = [p for p in trade.dense if not (cost.ranks_dense and p.entry.role == "dense")]
-    rows += [_row(f"dense, {p.entry.sampling}", p, cost, "baseline") for p in baselines]
-    print(f"Rule: {choice.rule}\nItems: {plain(entry.run.record.benchmark.name)}, {entry.coverage}\n")
+    for point in baselines:
+        name = point.entry.run.record.name + ", dense arm" * (point.arm.name == "dense")
+        rows.append(_row(name, point, cost, f"baseline: dense, {point.entry.sampling}"))
+    print(f"Rule: {choice.rule}\nItems: {plain(benchmark_title(entry.run))}, {entry.coverage}\n")
     print(format_table(["run", cost.name, f"{entry.run.record.benchmark.headline} (95%)", ""], rows), end="\n\n")
     for policy in choice.trade_off.policies:
         if twins := "; ".join(twin.run.record.name for twin in policy.equivalents):

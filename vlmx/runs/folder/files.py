@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from filelock import FileLock, Timeout
@@ -15,8 +15,13 @@ from vlmx.core.errors import UsageError
 from vlmx.core.files import PARTIAL_SUFFIX, write_text
 from vlmx.core.records import Row
 from vlmx.runs.folder.record import RunRecord
-from vlmx.runs.folder.results_file import read_rows, write_rows
+from vlmx.runs.folder.results_file import T, read_cut, read_rows, write_rows
 from vlmx.runs.folder.summary import summarise, tally_for
+from vlmx.scoring.row_values import ARM_PREFIXES, item_metric
+from vlmx.scoring.rows import arm_score
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 RECORD, CONFIG, RESULTS, SUMMARY = "run.json", "config.yaml", "results.jsonl", "summary.json"
 SUPERSEDED, ENDED = "superseded.jsonl", "ended.json"
@@ -37,6 +42,24 @@ class Run:
     def metrics(self) -> Mapping[str, Any]:
         metrics: Mapping[str, Any] = self.summary["metrics"]
         return metrics
+
+    def to_pandas(self) -> "DataFrame":
+        """A line an item. A nested field is a column such as `prediction.text`, and `score` counts an error as 0."""
+        from pandas import json_normalize  # slow to import
+
+        has_dense = self.metrics.get(f"dense_{item_metric(self.record.benchmark)}") is not None
+        arms = {f"{prefix}score": arm for arm, prefix in ARM_PREFIXES.items() if has_dense or arm != "dense"}
+
+        def line(row: Row) -> Row:
+            scores = {name: arm_score(row, arm) for name, arm in arms.items()}
+            return row | scores | {name: row[name] or {} for name in (*ARM_PREFIXES, "plan")}
+
+        return json_normalize(cut_rows(self, line))
+
+
+def cut_rows(run: Run, cut: Callable[[Row], T]) -> list[T]:
+    """`cut` of each row, in half the time that `run.rows()` takes."""
+    return list(map(cut, run.rows())) if run.record.is_imported else read_cut(run.path / RESULTS, cut)
 
 
 def load_run(folder: str | Path) -> Run:

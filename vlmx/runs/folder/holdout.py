@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -55,7 +55,20 @@ def use_key(record: RunRecord) -> str:
     return (record.manifest or {}).get("use") or _settings_key(record)
 
 
-def recorded_uses(manifest: Mapping[str, Any]) -> set[str]:
+def holdout_notes(records: Sequence[RunRecord], others: Sequence[RunRecord] = ()) -> Iterator[str]:
+    """How often each holdout of `records` was used, by its ledger and by the runs at hand."""
+    manifests = ((record, record.manifest or {}) for record in (*records, *others))
+    uses = [(record, manifest) for record, manifest in manifests if manifest.get("role") == "holdout"]
+    for wanted in dict.fromkeys(manifest["digest"] for record, manifest in uses if record in records):
+        same = [(record, manifest) for record, manifest in uses if manifest["digest"] == wanted]
+        ledgers = {manifest["ledger"]: manifest for _, manifest in same}
+        recorded = set().union(*map(_recorded_uses, ledgers.values()))
+        known = recorded | {use_key(record) for record, _ in same}
+        doubt = "" if known == recorded else " or more (its ledger is missing or incomplete)"
+        yield f"The holdout {same[0][1]['name']} has been used {len(known)} time(s){doubt}."
+
+
+def _recorded_uses(manifest: Mapping[str, Any]) -> set[str]:
     """The `use_key`s that the ledger holds for this holdout. Empty where the ledger is out of reach."""
     return {line["use"] for line in _lines(manifest)}
 

@@ -50,10 +50,11 @@ class Identity:
             declared |= {f"planner.{name}": {"default": value} for name, value in default_planner().items()}
         for other in others:
             for name, declaration in other.declared.items():  # a part comes before its own arguments
-                owner = f"{name.rpartition('.')[0]}.{TARGET}"
-                is_of_another_class = "." in name and settings.get(owner, ...) != other.settings.get(owner)
-                if name in declared or is_of_another_class:
+                if name in declared:
                     continue
+                owner = f"{name.rpartition('.')[0]}.{TARGET}"
+                if "." in name and settings.get(owner, ...) != other.settings.get(owner):
+                    continue  # an argument of another class
                 declared[name] = declaration
                 if "default" in declaration and not any(key == name or key.startswith(f"{name}.") for key in settings):
                     settings |= flatten({name: declaration["default"]})

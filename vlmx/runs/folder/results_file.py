@@ -1,15 +1,19 @@
 """`results.jsonl`: appended to as rows finish, and readable after a crash at any byte."""
 
+import io
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 from vlmx.core.errors import UsageError
 from vlmx.core.files import replacing
 from vlmx.core.records import Row
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def encode_row(row: Row) -> bytes:
@@ -22,27 +26,42 @@ def read_rows(path: Path, *, skip_damaged: bool = False) -> Iterator[Row]:
 
     A torn last line is an item that was in flight. Damage elsewhere is refused, unless the items will be run again.
     """
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        offsets, offset = {}, 0
-        for number, line in enumerate(file, start=1):
-            try:
-                offsets[json.loads(line)["position"]] = offset
-            except (ValueError, KeyError, TypeError):
-                if line.endswith(b"\n") and line.strip():
-                    if not skip_damaged:
-                        raise UsageError(
-                            f"Line {number} of {path} is damaged. Resume the run, which does that item again."
-                        ) from None
-                    logger.warning("Line %d of %s is damaged, so its item will be run again.", number, path)
-            offset += len(line)
-        for position in sorted(offsets):
-            file.seek(offsets[position])
+    with _opened(path) as file:
+        for offset in _latest(file, lambda _, offset: offset, skip_damaged=skip_damaged):
+            file.seek(offset)
             yield json.loads(file.readline())
+
+
+def read_cut(path: Path, cut: Callable[[Row], T]) -> list[T]:
+    """The same rows, each cut down to something small enough to hold, so that the file is parsed only once."""
+    with _opened(path) as file:
+        return _latest(file, lambda row, _: cut(row))
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
     """Replace the file whole. `rows` may be read from it."""
     with replacing(path) as file:
         file.writelines(map(encode_row, rows))
+
+
+def _opened(path: Path) -> BinaryIO:
+    return path.open("rb") if path.exists() else io.BytesIO()
+
+
+def _latest(file: BinaryIO, keep: Callable[[Row, int], T], *, skip_damaged: bool = False) -> list[T]:
+    """`keep` is given each row and its offset."""
+    kept, offset = {}, 0
+    for number, line in enumerate(file, start=1):
+        try:
+            position = (row := json.loads(line))["position"]
+        except (ValueError, KeyError, TypeError):
+            if line.endswith(b"\n") and line.strip():
+                if not skip_damaged:
+                    raise UsageError(
+                        f"Line {number} of {file.name} is damaged. Resume the run, which does that item again."
+                    ) from None
+                logger.warning("Line %d of %s is damaged, so its item will be run again.", number, file.name)
+        else:
+            kept[position] = keep(row, offset)
+        offset += len(line)
+    return [kept[position] for position in sorted(kept)]

@@ -2,21 +2,88 @@
 
 import hashlib
 import json
+import logging
 import re
 import uuid
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from natsort import natsorted
 
 from vlmx.core.errors import UsageError
 from vlmx.runs.folder.files import RECORD, Run, load_run, write_json, write_results, writing
+from vlmx.runs.folder.identity import flatten
+from vlmx.runs.folder.names import words_of
 from vlmx.runs.loop import INTERRUPTED
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+logger = logging.getLogger(__name__)
 
 SWEEP = "sweep.json"
 _MAX_NAME_BYTES = 120
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """A sweep as it stands on disk."""
+
+    path: Path
+    name: str
+    swept_keys: tuple[str, ...]
+    runs: tuple[Run, ...] = field(repr=False)
+    missing: tuple[str, ...]
+    """The folders of the cells that never began."""
+
+    def __iter__(self) -> Iterator[Run]:
+        return iter(self.runs)
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    def to_pandas(self) -> "DataFrame":
+        """Every run's rows, with its name as `run` and a column for each swept key."""
+        from pandas import DataFrame, concat  # slow to import
+
+        frames = []
+        for run in self.runs:
+            rows, values = run.to_pandas(), self._swept_values(run)
+            # A swept key may be called like a field of the rows, as system_prompt is.
+            own = {f"swept.{key}" if key in rows else key: [value] * len(rows) for key, value in values.items()}
+            frames.append(concat([DataFrame({"run": [run.record.name] * len(rows), **own}), rows], axis="columns"))
+        return concat(frames, ignore_index=True)
+
+    def _swept_values(self, run: Run) -> dict[str, Any]:
+        """A config group, such as `model`, has the name of the option that was typed."""
+        typed = dict(word.lstrip("+").partition("=")[::2] for word in words_of(run.record.name))
+        typed |= dict(word.lstrip("+").partition("=")[::2] for word in run.record.arguments or ())
+        config = flatten(run.config)
+        typed = {key: value for key, value in typed.items() if value != "null" and config.get(key) is None}
+        return {key: typed.get(key, config.get(key)) for key in self.swept_keys}
+
+
+def load_sweep(folder: str | Path) -> Sweep:
+    """Open a sweep's folder, finished or not, or any folder of run folders."""
+    path = Path(folder).expanduser()
+    if (path / RECORD).exists():
+        raise UsageError(f"{path} holds a single run, not a sweep. Open it with load_run.")
+    if not (cells := cell_folders(path)):
+        raise UsageError(f"{path} holds no run folders. Give the folder that a sweep printed.")
+    sweep = read_sweep(path) or {}
+    missing = tuple(name for name in sweep.get("cells", ()) if path / name not in cells)
+    if missing:
+        logger.warning("%d cell(s) of %s never began, such as %s.", len(missing), path, missing[0])
+    return Sweep(
+        path=path,
+        name=sweep.get("name", path.name),
+        swept_keys=tuple(sweep.get("swept_keys", ())),
+        runs=tuple(map(load_run, cells)),
+        missing=missing,
+    )
 
 
 def begin_sweep(folder: Path, name: str, swept_keys: list[str]) -> dict[str, Any]:

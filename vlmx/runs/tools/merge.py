@@ -11,6 +11,7 @@ from typing import Any
 from vlmx.core.errors import UsageError
 from vlmx.runs.folder.files import Run, ended_at, load_run, require_unused, write_results, write_start, writing
 from vlmx.runs.folder.identity import conflicts, describe_differences
+from vlmx.runs.folder.names import benchmark_title
 from vlmx.runs.folder.record import with_environment
 from vlmx.runs.folder.sweep import begin_sweep, cell_folder_name
 from vlmx.scoring.rows import score_row
@@ -51,6 +52,7 @@ def merge(shards: Sequence[Run], folder: Path, sweep: Mapping[str, Any] | None =
         first,
         run_id=uuid.uuid4().hex,
         name=_unsharded(shards[0]),
+        arguments=first.arguments and tuple(word for word in first.arguments if not word.startswith("shard.")),
         started_at=min(shard.record.started_at for shard in shards),
         settings={**first.settings, "shard.index": 0, "shard.count": 1},
         n_planned=first.n_selected,
@@ -73,7 +75,7 @@ def merge(shards: Sequence[Run], folder: Path, sweep: Mapping[str, Any] | None =
 
 def _unsharded(shard: Run) -> str:
     words = (word for word in shard.record.name.split() if not word.startswith("shard."))
-    return " ".join(words) or shard.record.benchmark.name
+    return " ".join(words) or benchmark_title(shard)
 
 
 def _require_complete(shards: Sequence[Run]) -> None:

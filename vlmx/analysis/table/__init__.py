@@ -1,0 +1,1 @@
+"""A paper's table: models as rows, and benchmarks, groups or metrics as columns."""

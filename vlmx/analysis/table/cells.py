@@ -1,0 +1,98 @@
+"""A column's values: means over seeds, their intervals, and a best only where it is told from every other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, stdev
+
+import numpy as np
+
+from vlmx.analysis.answers import FAILED, Answer, credited, mean_of, strata_of
+from vlmx.analysis.entries import Entry
+from vlmx.analysis.table.columns import DENSE, RECALLS, Column
+from vlmx.analysis.table.layout import Layout
+from vlmx.scoring.row_values import reaches
+from vlmx.scoring.statistics import Stratum, difference_interval, score_interval
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    value: float
+    interval: tuple[float, float] | None
+    is_best: bool = False
+    n_seeds: int
+    seed_deviation: float | None
+    is_subset: bool
+    coverage: str
+    n_errors: int
+    """Among the column's items, over all the seeds."""
+
+
+def cells_of(layout: Layout, column: Column) -> dict[str, Cell]:
+    """By row. A row has none if one of its runs lacks the metric."""
+    cells, runs, scored = {}, {row: layout.at(row, column.benchmark) for row in layout.rows}, {}
+    for row, entries in runs.items():
+        if column.is_score:
+            by_seed = [_strata(entry, column) for entry in entries]
+            values = [mean_of(strata) if strata else None for strata in by_seed]
+        else:
+            values = [entry.run.metrics.get(column.metric) for entry in entries]
+        known = [value for value in values if value is not None]
+        if not known or len(known) < len(values):
+            continue
+        if column.is_score:
+            scored[row] = _averaged(by_seed)
+        summary = entries[0].run.summary
+        cells[row] = Cell(
+            value=fmean(known),
+            interval=score_interval(scored[row]) if column.is_score else None,
+            n_seeds=len(entries),
+            seed_deviation=stdev(known) if len(known) > 1 else None,
+            is_subset=not summary["coverage"]["is_full"],
+            coverage=summary["coverage"]["label"],
+            n_errors=sum(_errors(entry, column) for entry in entries),
+        )
+    if len(scored) > 1 and len({runs[row][0].items for row in scored}) == 1:
+        best, *rivals = sorted(scored, key=lambda row: -cells[row].value)
+        # It must beat each rival, so the test needs no correction for their number.
+        if all(_is_better(scored[best], runs[row], column) for row in rivals):
+            cells[best] = replace(cells[best], is_best=True)
+    return cells
+
+
+def _is_better(best: Sequence[Stratum], rival: Sequence[Entry], column: Column) -> bool:
+    """A lead must not rest on the rival's errors, so here they count as right."""
+    theirs = _averaged([_strata(entry, column, error_score=1.0) for entry in rival])
+    leads = [(ours - sums, counts) for (ours, counts), (sums, _) in zip(best, theirs, strict=True)]
+    return difference_interval(leads)[0] > 0
+
+
+def _answers(entry: Entry, column: Column) -> Sequence[Answer]:
+    """A dense run is its own dense arm."""
+    arm = entry.dense if column.metric.startswith(DENSE) and entry.role != "dense" else entry.predicted
+    return [] if arm is None else list(arm.answers.values())
+
+
+def _errors(entry: Entry, column: Column) -> int:
+    if not entry.run.summary["n_errors"]:
+        return 0
+    return sum(answer.reading == FAILED and column.holds(answer) for answer in _answers(entry, column))
+
+
+def _strata(entry: Entry, column: Column, error_score: float = 0.0) -> list[Stratum]:
+    """Sorted, so that runs of the same items line up whatever their order."""
+    metric = column.metric.removeprefix(DENSE)
+
+    def score_of(answer: Answer) -> float:
+        if answer.reading == FAILED:
+            return error_score
+        return float(reaches(answer.score, RECALLS[metric])) if metric in RECALLS else answer.score
+
+    answers, by_pair = _answers(entry, column), metric == "pair_accuracy"
+    scored = credited(answers if by_pair else filter(column.holds, answers), score_of, by_pair=by_pair)
+    is_macro = column.part is None and entry.run.record.benchmark.average == "macro"
+    return strata_of(sorted((a.group if is_macro else "", a.unit, score) for a, score in scored if column.holds(a)))
+
+
+def _averaged(by_seed: Sequence[Sequence[Stratum]]) -> list[Stratum]:
+    """Seeds are averaged unit by unit, so more seeds never pass for more videos."""
+    return [(np.mean([sums for sums, _ in same], axis=0), same[0][1]) for same in zip(*by_seed, strict=True)]

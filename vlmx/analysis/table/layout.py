@@ -1,0 +1,213 @@
+"""Which runs share a row, which a benchmark, and what each is called."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from vlmx.analysis.answers import is_imported
+from vlmx.analysis.entries import Entry
+from vlmx.analysis.policy.front import grouped
+from vlmx.core.declared import Effect
+from vlmx.core.errors import UsageError
+from vlmx.runs.folder.identity import ITEMS, describe_differences, differences
+from vlmx.runs.folder.names import (
+    benchmark_title,
+    distinctions,
+    distinguishing_words,
+    keys_in,
+    part_of,
+    told_apart,
+    words_of,
+)
+
+SEED = "seed"
+OF_THE_BENCHMARK = ("benchmark", "manifest", ITEMS)
+OF_THE_METHOD = ("model", "cache_mode", "planner", "reducer", "control")
+_MORE_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Rows and benchmarks go by their names, in the order of the runs."""
+
+    places: Mapping[Entry, tuple[str, str]]
+
+    @cached_property
+    def rows(self) -> list[str]:
+        return list(dict.fromkeys(row for row, _ in self.places.values()))
+
+    @cached_property
+    def benchmarks(self) -> list[str]:
+        return list(dict.fromkeys(benchmark for _, benchmark in self.places.values()))
+
+    def at(self, row: str | None = None, benchmark: str | None = None) -> list[Entry]:
+        return [e for e, place in self.places.items() if row in (None, place[0]) and benchmark in (None, place[1])]
+
+    def where(self, entries: Iterable[Entry]) -> str:
+        """As briefly as whole rows or benchmarks allow."""
+        cells, filled = dict.fromkeys(self.places[entry] for entry in entries), set(self.places.values())
+        if len(cells) == len(filled):
+            return "every row"
+        ways = [[f"{row} on {benchmark}" for row, benchmark in cells]]
+        for axis in (0, 1):
+            names = dict.fromkeys(cell[axis] for cell in cells)
+            if sum(cell[axis] in names for cell in filled) == len(cells):
+                ways.insert(0, list(names))
+        return listed(min(ways, key=len))
+
+
+def listed(texts: Sequence[str], separator: str = "; ") -> str:
+    more = len(texts) - _MORE_SHOWN
+    return separator.join([*texts[:_MORE_SHOWN], f"and {more} more"] if more > 1 else texts)
+
+
+def lay_out(entries: Sequence[Entry], labels: Sequence[str] | None) -> Layout:
+    benchmarks = _benchmarks(entries)
+    if labels is not None and len(labels) == len(entries):
+        rows = dict(zip(entries, labels, strict=True))
+    else:
+        groups = _rows(entries, benchmarks)
+        names = _row_names(groups)
+        if labels is not None and len(labels) != len(groups):
+            raise UsageError(
+                f"labels has {len(labels)} name(s). Give one for each of the {len(entries)} runs, or for each of "
+                f"the {len(groups)} row(s): {'; '.join(names)}."
+            )
+        rows = {entry: name for group, name in zip(groups, labels or names, strict=True) for entry in group}
+    layout = Layout({entry: (rows[entry], benchmarks[entry]) for entry in entries})
+    for cell in grouped(entries, layout.places.__getitem__):
+        _require_seeds(cell, layout.places[cell[0]][0])
+    return layout
+
+
+def _benchmarks(entries: Sequence[Entry]) -> dict[Entry, str]:
+    groups: list[list[Entry]] = []
+    for entry in entries:
+        if (group := next((each for each in groups if _is_one_benchmark(each[0], entry)), None)) is None:
+            groups.append(group := [])
+        group.append(entry)
+    firsts = [group[0] for group in groups]
+
+    def by(fact: Callable[[Entry], str]) -> Callable[[Sequence[int]], list[list[str]]]:
+        return lambda places: [[f"({text})" if (text := fact(firsts[place])) else ""] for place in places]
+
+    names = [benchmark_title(entry.run) for entry in firsts]
+    for fact in (_manifest, lambda entry: entry.run.record.benchmark.protocol):
+        names = told_apart(names, by(fact))
+    names = _by_settings(names, firsts, _benchmark_settings)
+    for fact in (_table_path, lambda entry: str(firsts.index(entry) + 1)):
+        names = told_apart(names, by(fact))
+    return {entry: name for group, name in zip(groups, names, strict=True) for entry in group}
+
+
+def _is_one_benchmark(first: Entry, other: Entry) -> bool:
+    """Subsets of one count, and are marked. Two files of one name do not."""
+
+    def kind(entry: Entry) -> tuple[str, ...]:
+        info = entry.run.record.benchmark
+        return benchmark_title(entry.run), _manifest(entry), info.protocol, info.headline, info.average
+
+    if kind(first) != kind(other):
+        return False
+    ours, theirs = _benchmark_settings(first), _benchmark_settings(other)
+    if any(ours[key] != theirs[key] for key in ours.keys() & theirs.keys()):
+        return False
+    old, new = first.predicted.answers, other.predicted.answers
+    common = old.keys() & new.keys()
+    return (
+        all(old[key].asked == new[key].asked for key in common) if common else _table_path(first) == _table_path(other)
+    )
+
+
+def _manifest(entry: Entry) -> str:
+    return str((entry.run.record.manifest or {}).get("name", ""))
+
+
+def _table_path(entry: Entry) -> str:
+    return str(entry.run.config.get("benchmark", {}).get("path", ""))
+
+
+def _rows(entries: Sequence[Entry], benchmarks: Mapping[Entry, str]) -> list[list[Entry]]:
+    """A row a model and method. Its other settings may vary with the benchmark, but within one they split the row."""
+
+    def split(alike: Sequence[Entry]) -> list[list[Entry]]:
+        by_benchmark = (list(map(_row_settings, same)) for same in grouped(alike, benchmarks.__getitem__))
+        keys = {key for settings in by_benchmark for each in distinctions(settings) for key in each}
+        return grouped(alike, lambda entry: _text(_settings(entry, keys.__contains__)))
+
+    rows = (row for alike in grouped(entries, _method) for row in split(alike))
+    return sorted(rows, key=lambda row: entries.index(row[0]))
+
+
+def _method(entry: Entry) -> str:
+    if is_imported(entry.run) and entry.model is None:  # it is known to share its model only with itself
+        return str(entry.run.path)
+    return _text({key: value for key, value in _row_settings(entry).items() if part_of(key) in OF_THE_METHOD})
+
+
+def _row_settings(entry: Entry) -> dict[str, Any]:
+    idle = ("planner",) * (not entry.has_planner)
+    return _settings(entry, lambda key: part_of(key) not in (*OF_THE_BENCHMARK, SEED, *idle))
+
+
+def _row_names(rows: Sequence[Sequence[Entry]]) -> list[str]:
+    """What a row's runs are all called, but for the words on their items and seeds."""
+    has_many_models = len({row[0].model for row in rows}) > 1
+    names = []
+    for first, *others in rows:
+        words = [
+            word
+            for word in words_of(first.run.record.name)
+            if all(word in words_of(other.run.record.name) for other in others) and not _is_of_the_cell(first, word)
+        ]
+        name = " ".join(words)
+        is_unsaid = has_many_models and "=" in name and "model" not in map(part_of, keys_in(name))
+        names.append(f"model={first.model} {name}" if is_unsaid else name or first.model or first.run.record.name)
+    names = _by_settings(names, [row[0] for row in rows], _row_settings)
+    return told_apart(names, lambda places: [[f"({rows[place][0].run.path})"] for place in places])
+
+
+def _is_of_the_cell(entry: Entry, word: str) -> bool:
+    if "=" not in word:
+        return word == benchmark_title(entry.run)
+    key = word.partition("=")[0]
+    return part_of(key) in (*OF_THE_BENCHMARK, SEED) or entry.identity.has(key, Effect.SELECTING)
+
+
+def _require_seeds(cell: Sequence[Entry], row: str) -> None:
+    """Runs are averaged only if they differ in the seed alone."""
+    first = cell[0]
+    for other in cell[1:]:
+        found = differences(first.identity, other.identity)
+        settings = _row_settings(first).keys() | _row_settings(other).keys()
+        if others := {key: found[key] for key in found if key in settings}:
+            cause, remedy = f"they differ in {describe_differences(others)}", "Give them labels that differ"
+        elif first.items != other.items:
+            cause, remedy = f"their items differ ({first.coverage}; {other.coverage})", "Finish both on the same items"
+        elif twin := next((e for e in cell if e is not other and _seed(e) == _seed(other)), None):
+            first, cause, remedy = twin, "they have the same settings and seed", "Give each run a label of its own"
+        else:
+            continue
+        raise UsageError(
+            f"{first.run.path} and {other.run.path} fall in one cell of the row {row}, but cannot be averaged as "
+            f"seeds: {cause}. {remedy}, or leave one out."
+        )
+
+
+def _seed(entry: Entry) -> object:
+    return entry.identity.settings.get(SEED)
+
+
+def _by_settings(names: Sequence[str], entries: Sequence[Entry], pick: Callable[[Entry], dict[str, Any]]) -> list[str]:
+    identities = [replace(entry.identity, settings=pick(entry)) for entry in entries]
+    return told_apart(names, lambda places: distinguishing_words([identities[place] for place in places]))
+
+
+def _settings(entry: Entry, is_wanted: Callable[[str], bool]) -> dict[str, Any]:
+    return {key: value for key, value in entry.identity.settings.items() if is_wanted(key)}
+
+
+def _text(settings: Mapping[str, Any]) -> str:
+    return json.dumps(settings, sort_keys=True)

@@ -1,0 +1,155 @@
+"""What runs and benchmarks are called, wherever they are shown: by what the user chose."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+from vlmx.core.values import CODE, TARGET
+from vlmx.runs.folder.files import Run
+from vlmx.runs.folder.identity import BACKEND, ITEMS, Identity, aligned
+
+_CUSTOM = "custom"
+_USUAL_CLASSES = {"planner": "BlockPlanner"}
+_LONGEST_ARGUMENT = 40
+
+
+def benchmark_title(run: Run) -> str:
+    return title_of(run.record.benchmark.name, run.config)
+
+
+def title_of(benchmark_name: str, config: Mapping[str, Any]) -> str:
+    """A user's table is named for its file. Its manifests and MLflow's `benchmark` still know it as `custom`."""
+    path = benchmark_name == _CUSTOM and config.get("benchmark", {}).get("path")
+    return PurePath(path).stem if path else benchmark_name
+
+
+def model_title(settings: Mapping[str, Any]) -> str | None:
+    """The checkpoint's name, a hybrid's two, or else the class's. None for an import that does not say."""
+    names = [value for key, value in settings.items() if re.fullmatch(r"model(\.retriever|\.vlm)?\.name", key)]
+    if known := [_last_part(str(name)) for name in names if name]:
+        return " + ".join(known)
+    return setting_text(f"model.{TARGET}", settings[f"model.{TARGET}"]) if f"model.{TARGET}" in settings else None
+
+
+def chosen_name(benchmark: str, identity: Identity) -> str:
+    """For a run from Python, where nothing was typed: its parts, and the settings that are not at their defaults."""
+    chosen = {"benchmark": benchmark, "model": model_title(identity.settings)}
+    return " ".join([*(f"{key}={value}" for key, value in chosen.items()), *setting_words(changed_settings(identity))])
+
+
+def changed_settings(identity: Identity) -> dict[str, Any]:
+    """Without the benchmark's and the model's names, and without what is too bulky to name a run by."""
+    changed = {}
+    for key, value in identity.settings.items():
+        part, declaration = part_of(key), identity.declared.get(key, {})
+        if key.endswith(f".{TARGET}"):
+            is_chosen = part not in ("benchmark", "model") and setting_text(key, value) != _USUAL_CLASSES.get(part)
+        else:
+            is_chosen = key in identity.declared and value != declaration.get("default") and key != ITEMS
+            is_chosen &= not re.fullmatch(r"model.*\.name", key)
+        if is_chosen:
+            changed[key] = value
+    return changed
+
+
+def setting_words(settings: Mapping[str, Any]) -> list[str]:
+    """As they would be typed: a part by its class, and a long value by its start."""
+    words = []
+    for key, value in settings.items():
+        text = setting_text(key, value)
+        short = text if len(text) <= _LONGEST_ARGUMENT else f"{text[: _LONGEST_ARGUMENT - 1]}…"
+        words.append(f"{key.removesuffix(f'.{TARGET}')}={short}")
+    return words
+
+
+def setting_text(key: str, value: Any) -> str:
+    if isinstance(value, str):
+        is_path = key.endswith((".name", ".adapter", "manifest"))
+        return value.rpartition(".")[2] if key.endswith(TARGET) else _last_part(value) if is_path else value
+    return f"{value:.10g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def words_of(name: str) -> list[str]:
+    """The `key=value` parts of a name. A value may hold spaces."""
+    return re.split(r" (?=~?[\w./@-]+=)", name)
+
+
+def keys_in(name: str) -> set[str]:
+    return {word.partition("=")[0] for word in words_of(name)}
+
+
+def part_of(key: str) -> str:
+    """Such as `model`, for `model.name` or `model/vlm=qwen`."""
+    return re.split("[./=]", key.lstrip("~"))[0]
+
+
+def distinctly_named(runs: Sequence[Run]) -> list[Run]:
+    """For showing. Namesakes add what their sweeps were given, or else their settings, or else their folders."""
+    own = [benchmark_title(run) if run.record.name == _CUSTOM else run.record.name for run in runs]
+
+    def by_sweep(places: Sequence[int]) -> list[list[str]]:
+        typed = [words_of((runs[place].record.sweep or {}).get("name", "")) for place in places]
+        keys = keys_in(own[places[0]])
+        return [
+            [word for word in each if word.partition("=")[0] not in keys and not all(word in other for other in typed)]
+            for each in typed
+        ]
+
+    def by_settings(places: Sequence[int]) -> list[list[str]]:
+        return distinguishing_words(aligned([runs[place].record.identity for place in places]))
+
+    names = told_apart(told_apart(own, by_sweep), by_settings)
+    names = told_apart(names, lambda places: [[f"({runs[place].path.name})"] for place in places])
+    names = told_apart(names, lambda places: [[f"(in {runs[place].path.parent})"] for place in places])
+    return [
+        run if name == run.record.name else replace(run, record=replace(run.record, name=name))
+        for run, name in zip(runs, names, strict=True)
+    ]
+
+
+def told_apart(names: Sequence[str], more_words: Callable[[Sequence[int]], Sequence[Sequence[str]]]) -> list[str]:
+    """`more_words` is given the places of namesakes. Its words are added if they tell any of them apart."""
+    namesakes, longer = defaultdict(list), list(names)
+    for place, name in enumerate(names):
+        namesakes[name].append(place)
+    for places in (places for places in namesakes.values() if len(places) > 1):
+        added = [" ".join(filter(None, words)) for words in more_words(places)]
+        if len(set(added)) > 1:
+            for place, words in zip(places, added, strict=True):
+                longer[place] = f"{names[place]} {words}".strip()
+    return longer
+
+
+def distinguishing_words(identities: Sequence[Identity]) -> list[list[str]]:
+    """A setting at its default goes without saying."""
+    return [
+        setting_words({k: v for k, v in each.items() if v != identity.declared.get(k, {}).get("default", ...)})
+        for identity, each in zip(identities, distinctions([identity.settings for identity in identities]), strict=True)
+    ]
+
+
+def distinctions(settings: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The differing settings that a user gave to all, and as few others as it takes to tell them all apart."""
+    texts = [{key: json.dumps(value) for key, value in each.items() if key != ITEMS} for each in settings]
+
+    def kinds(keys: Sequence[str]) -> int:
+        return len({tuple(each.get(key) for key in keys) for each in texts})
+
+    def rank(key: str) -> tuple[bool, bool]:
+        return key.startswith(BACKEND) or key.endswith(CODE), not key.endswith((".name", TARGET))
+
+    differing = [key for key in dict.fromkeys(key for each in texts for key in each) if kinds([key]) > 1]
+    keys = [key for key in differing if all(key in each for each in texts) and not key.endswith(TARGET)]
+    keys = [key for key in keys if not rank(key)[0]]
+    for key in sorted(differing, key=rank):
+        if kinds([*keys, key]) > kinds(keys):
+            keys.append(key)
+    return [{key: each[key] for key in differing if key in keys and key in each} for each in settings]
+
+
+def _last_part(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2]
