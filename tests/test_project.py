@@ -81,11 +81,24 @@ def test_every_run_key_is_documented():
     assert [key for key in keys if f"`{key}" not in page] == []
 
 
+def anchors_of(page):
+    """Its headings as GitHub names them. A comment in a fenced block is no heading."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / (path or page.name)
+    return target.exists() and (not anchor or anchor in anchors_of(target))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_documented_links_lead_somewhere_and_commands_compose(page, call):
     text = page.read_text()
-    links = [link for link in re.findall(r"\]\(([^)#]+)", text) if "://" not in link]
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    links = [link for link in re.findall(r"\]\(([^)]+)", text) if "://" not in link]
+    assert [link for link in links if not leads_somewhere(page, link)] == []
     for line in re.findall(
         r"^(?:python -m vlmx|vlmx|scripts/run\.sh)( .*)$", "\n".join(shell_blocks(text)), re.MULTILINE
     ):
