@@ -64,8 +64,11 @@ def test_the_tables_give_method_budget_tokens_and_seconds(budgets, call, tmp_pat
     assert call("report", f"runs={budgets}", "output_dir=out", "max_examples=9").status == 0
     table = csv.DictReader(io.StringIO((tmp_path / "out/table.csv").read_text()))
     rows = {row["path"].rpartition("/")[2]: row for row in table}
-    assert [rows[name]["label"] for name in ("pruned2", "evs4", "frames2", "untimed")] == [
-        *("pruned, budget 25%", "EVS, budget 50%", "fewer frames, 2 of 8", "EveryNth, stride=3")
+    assert [rows[name]["policy"] for name in ("pruned2", "evs4", "frames2", "untimed")] == [
+        "pruned, fresh_share=0.25, 8 frames",
+        "EVS, keep_share=0.5, 8 frames",
+        "dense, 2 frames",
+        "EveryNth, stride=3, 8 frames",
     ]
     assert not any("same plans" in row["standing"] for row in rows.values())
     assert {float(rows[f"{name}2"]["visual_tokens"]) for name in ("pruned", "evs", "random", "frames")} == {128}
@@ -73,7 +76,7 @@ def test_the_tables_give_method_budget_tokens_and_seconds(budgets, call, tmp_pat
     assert rows["frames2"]["against_score"] == rows["random4"]["against_score"] == rows["evs2"]["against_score"]
     seconds = float(rows["frames2"]["seconds_per_item"])
     latex, page = ((tmp_path / "out" / name).read_text() for name in ("table.tex", "report.html"))
-    assert "Visual tokens & Seconds" in latex and f"2 of 8 & 128 & {seconds:.3f}" in latex and "171 & --" in latex
+    assert "& Seconds &" in latex and f"2 frames}} & 128 & {seconds:.3f}" in latex and "171 & --" in latex
     assert f"<td>128</td><td>{seconds:.3f}</td>" in page and "Prefill speed-up" in page
 
 

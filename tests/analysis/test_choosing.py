@@ -83,7 +83,7 @@ def test_an_unfinished_run_is_no_candidate(study, call, tmp_path):
     (tmp_path / "cut/summary.json").unlink()
     results = tmp_path / "cut/results.jsonl"
     results.write_text(results.read_text().splitlines(keepends=True)[0])
-    assert "Set aside custom: stopped early" in call("select", f"runs=[cut,{study}]").out
+    assert ": stopped early, so it must be resumed" in call("select", f"runs=[cut,{study}]").out
 
 
 def test_the_printed_command_runs_the_winner_on_the_holdout(study, call, tmp_path):

@@ -44,7 +44,10 @@ def test_a_report_of_a_study(study, call, tmp_path):
     for name, row in rows.items():
         assert float(row["score"]) == load_run(study / name).metrics["accuracy"]
     assert rows["refresh8"]["standing"] == f"same plans as {rows['refresh0']['tag']}"
-    assert (rows["refresh2"]["label"], rows["refresh2"]["against"]) == ("refresh 2", "dense")
+    assert (rows["refresh2"]["label"], rows["refresh2"]["against"]) == (
+        load_run(study / "refresh2").summary["name"],
+        "dense",
+    )
     assert rows["blind"]["against"] == rows["refresh0"]["tag"]
 
     assert call("report", f"runs={study / 'dense1'}", "output_dir=out").status == 0
@@ -164,7 +167,7 @@ def test_runs_sampled_by_rate_are_not_taken_for_eight_frames(study, tmp_path):
     rows = {row["path"].rpartition("/")[2]: row for row in csv.DictReader(io.StringIO(tables.csv_text([section])))}
     assert [rows[name]["frame_count"] for name in ("dense8", "dense", "reuse")] == ["8", "", ""]
     lines = {entry.run.path.name: line for entry, line in section.lines.items()}
-    assert [lines[name].label for name in ("dense", "reuse")] == [
+    assert [lines[name].entry.policy for name in ("dense", "reuse")] == [
         f"{role}, 1 fps (at most 4 frames)" for role in ("dense", "reuse")
     ]
     (trade,) = (trade for trade in section.trade_offs if lines["reuse"].entry in trade.entries)

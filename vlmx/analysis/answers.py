@@ -100,8 +100,8 @@ def answers_in(row: Row) -> tuple[Answer, Answer]:
     intervals_s = tuple(end_s for interval in true_intervals(row) for end_s in interval or ())
     asked = _asked(row["question"], tuple(row["options"]), row["answer_index"], intervals_s, row["video"])
     item = (row["item_id"], asked, given, (row["clip_start_s"], row["clip_end_s"]), row["group"], row.get("tags", {}))
-    unit = unit_of(row), 0 if row["pair_id"] is None else row["pair_size"]
-    return Answer(*item, *unit, *_reply(row, "prediction")), Answer(*item, *unit, *_reply(row, "dense"))
+    placed = (*item, unit_of(row), 0 if row["pair_id"] is None else row["pair_size"])
+    return Answer._make(placed + _reply(row, "prediction")), Answer._make(placed + _reply(row, "dense"))
 
 
 def arms_of(run: Run, answers: Sequence[tuple[Answer, Answer]]) -> tuple[Arm, Arm | None]:

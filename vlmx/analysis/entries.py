@@ -91,7 +91,7 @@ class Entry:
     @property
     def policy(self) -> str:
         """In full, whatever the run is called: the method, its settings that are not the defaults, and the frames."""
-        changed = changed_settings(self.identity)
+        changed = changed_settings(self.identity) | ({} if self.budget is None else {self.budget_key: self.budget})
         parts = ("planner.",) * self.has_planner + ("reducer.",)
         own = {key: changed[key] for key in changed if key.startswith(parts) and key != REDUCER_CLASS}
         words = [word.removeprefix("planner.").removeprefix("reducer.") for word in setting_words(own)]

@@ -10,7 +10,7 @@ from typing import Literal
 
 _HIDDEN_CATEGORIES = ("Cc", "Cs")
 _BIDI_CONTROLS = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
-_LONGEST_WORD = 32
+_CHARACTERS_A_LINE = 84  # of an article, in \footnotesize
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -35,11 +35,12 @@ def latex_text(text: str) -> str:
     return re.sub(r"(?<=-)(?=-)|(?<=')(?=')", "{}", visible(text).translate(_LATEX))  # or they join as ligatures
 
 
-def latex_name(text: str) -> str:
-    """Lines may break inside a word that is too long for a column, such as a path."""
+def latex_name(text: str, width: float = 0.5) -> str:
+    """Lines may break inside a word that is too long for its column, whose `width` is a share of the line."""
+    room = round(width * _CHARACTERS_A_LINE)
 
     def breakable(word: str) -> str:
-        pieces = textwrap.wrap(word, _LONGEST_WORD // 2) if len(word) > _LONGEST_WORD else [word]
+        pieces = textwrap.wrap(word, room // 2) if len(word) > room else [word]
         return r"\allowbreak{}".join(map(latex_text, pieces))
 
     return " ".join(map(breakable, visible(text).split(" ")))
@@ -51,6 +52,13 @@ def latex_stack(lines: Iterable[str], level_with: Literal["t", "b"]) -> str:
     if len(stacked) < 2:
         return "".join(stacked)
     return rf"\begin{{tabular}}[{level_with}]{{@{{}}r@{{}}}}" + r"\\".join(stacked) + r"\end{tabular}"
+
+
+def latex_heading(text: str) -> str:
+    """Over a column of numbers, on as many lines as it takes. A name may break after an underscore."""
+    words = re.sub(r"_(?=\S)", "_\t", visible(text))
+    lines = textwrap.wrap(words, 11, expand_tabs=False, replace_whitespace=False, break_long_words=False)
+    return latex_stack((latex_text(line.replace("\t", "")) for line in lines), "b")
 
 
 def latex_label(name: str, part: int = 1) -> str:

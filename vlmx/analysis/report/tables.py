@@ -1,6 +1,5 @@
 """The report's table as CSV and LaTeX, and the breakdowns by group and by frame."""
 
-import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import numpy as np
 
 from vlmx.analysis.answers import headline_strata, mean_of
 from vlmx.analysis.entries import Entry
-from vlmx.analysis.escaping import csv_lines, latex_label, latex_name, latex_stack, latex_text, shortened
+from vlmx.analysis.escaping import csv_lines, latex_heading, latex_label, latex_name, latex_stack, latex_text, shortened
 from vlmx.analysis.policy.costs import Cost
 from vlmx.analysis.policy.front import grouped
 from vlmx.analysis.report.sections import Line, Section
@@ -126,28 +125,28 @@ def _latex(section: Section, number: int) -> str:
     caption = " ".join(filter(None, [f"{section.title}.", method, chance, *section.cost_notes, *section.cautions]))
     lines, costs = list(section.lines.values()), section.costs
     headings = [*(cost.name.capitalize() for cost in costs), f"{section.metric_name} (%)", "Dense (%)", "Difference"]
-    stacked = (latex_stack(map(latex_text, textwrap.wrap(heading, 10)), "b") for heading in (*headings, "Errors"))
-    header = " & ".join(["", "Run, model and policy", *stacked]) + r" \\"
+    header = " & ".join(["", "Run, model and policy", *map(latex_heading, (*headings, "Errors"))]) + r" \\"
+    width = 0.48 - 0.1 * len(costs)
     tables = []
     # A float cannot break across pages.
     for part, start in enumerate(range(0, len(lines), _ROWS_A_FLOAT), start=1):
-        body = [_latex_row(line, costs) for line in lines[start : start + _ROWS_A_FLOAT]]
+        body = [_latex_row(line, costs, width) for line in lines[start : start + _ROWS_A_FLOAT]]
         tables += [
             r"\begin{table}\centering\footnotesize\setlength{\tabcolsep}{3pt}",
             rf"\caption{{{latex_text(caption)} Bold: on the Pareto front. $\dagger$: dominated by a dense baseline.}}",
             latex_label(f"{benchmark_title(section.first.run)}-{number}", part),
-            rf"\begin{{tabular}}{{lp{{{0.46 - 0.09 * len(costs):.2f}\linewidth}}{'r' * (len(headings) + 1)}}}",
+            rf"\begin{{tabular}}{{@{{}}lp{{{width:.2f}\linewidth}}{'r' * (len(headings) + 1)}@{{}}}}",
             *(r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", r"\end{table}"),
         ]
     return "\n".join(tables) + "\n"
 
 
-def _latex_row(line: Line, costs: Sequence[Cost]) -> str:
+def _latex_row(line: Line, costs: Sequence[Cost], width: float) -> str:
     entry, versus = line.entry, line.versus
     score = entry.score
     tag = rf"\textbf{{{line.tag}}}" if "front" in line.standing else line.tag
-    name = latex_name(line.title) + " (stopped early)" * entry.run.summary["stopped_early"]
-    about = latex_name("; ".join(filter(None, [entry.model, entry.policy])))
+    name = latex_name(line.title, width) + " (stopped early)" * entry.run.summary["stopped_early"]
+    about = latex_name("; ".join(filter(None, [entry.model, entry.policy])), width)
     cells = [
         tag + r"$^\dagger$" * ("dominated" in line.standing),
         rf"\raggedright {name}\newline{{\scriptsize {about}}}",
@@ -163,4 +162,4 @@ def _latex_row(line: Line, costs: Sequence[Cost]) -> str:
 def _with_interval(form: str, *shares: float) -> str:
     """The interval stands below, or the table would be wider than a page."""
     value, low, high = (form.format(100 * share) for share in shares)
-    return latex_stack([value, rf"{{\scriptsize [{low}, {high}]}}"], "t")
+    return latex_stack([value, rf"{{\tiny [{low}, {high}]}}"], "t")

@@ -1,10 +1,9 @@
 """A table as CSV, Markdown or LaTeX."""
 
-import textwrap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from vlmx.analysis.escaping import csv_lines, latex_label, latex_name, latex_stack, latex_text, markdown_text
+from vlmx.analysis.escaping import csv_lines, latex_heading, latex_label, latex_name, latex_stack, markdown_text
 from vlmx.analysis.table.cells import Cell
 from vlmx.analysis.table.columns import Column
 from vlmx.analysis.table.notes import ERROR_MARK, SUBSET_MARK
@@ -14,7 +13,7 @@ from vlmx.core.errors import UsageError
 _Writer = Callable[[Table, str, bool], str]
 """Takes the table, its name, and whether to show intervals."""
 _ROWS_A_FLOAT, _COLUMNS_A_FLOAT = 16, 6
-_HEADING_LENGTH, _NAME_LENGTH = 11, 24
+_NAME_LENGTH = 20
 
 
 def writer_for(path: Path) -> _Writer:
@@ -77,8 +76,9 @@ def _latex(table: Table, name: str, intervals: bool) -> str:
     corners = [(top, left) for top in range(0, len(rows), _ROWS_A_FLOAT) for left in range(0, len(columns), across)]
     for part, (top, left) in enumerate(corners, start=1):
         shown = columns[left : left + across]
-        first = "l" if max(map(len, rows)) <= _NAME_LENGTH else rf"p{{{min(0.5, 0.97 - 0.125 * across):.2f}\linewidth}}"
-        headings = (latex_stack(map(latex_text, textwrap.wrap(c.heading, _HEADING_LENGTH)), "b") for c in shown)
+        width = min(0.5, 0.97 - 0.118 * across)
+        first = "l" if max(map(len, rows)) <= _NAME_LENGTH else rf"p{{{width:.2f}\linewidth}}"
+        headings = (latex_heading(column.heading) for column in shown)
         lines += [
             r"\begin{table}\centering\footnotesize\setlength{\tabcolsep}{3pt}",
             rf"\caption{{{caption if part == 1 else 'Continued.'}}}",
@@ -88,9 +88,7 @@ def _latex(table: Table, name: str, intervals: bool) -> str:
         ]
         for row in rows[top : top + _ROWS_A_FLOAT]:
             cells = (_parts(column, table.cells[column].get(row), intervals, r"\textbf{{{}}}") for column in shown)
-            texts = (
-                latex_stack([value, *[rf"{{\tiny {interval}}}"] * bool(interval)], "t") for value, interval in cells
-            )
-            lines.append(" & ".join([r"\raggedright " * (first != "l") + latex_name(row), *texts]) + r" \\")
+            texts = (latex_stack([value, rf"{{\tiny {ends}}}"], "t") if ends else value for value, ends in cells)
+            lines.append(" & ".join([r"\raggedright " * (first != "l") + latex_name(row, width), *texts]) + r" \\")
         lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
     return "\n".join(lines).replace(SUBSET_MARK, r"$^\dagger$").replace(ERROR_MARK, r"$^\ddagger$") + "\n"

@@ -115,10 +115,13 @@ def _is_one_benchmark(first: Entry, other: Entry) -> bool:
     if any(ours[key] != theirs[key] for key in ours.keys() & theirs.keys()):
         return False
     old, new = first.predicted.answers, other.predicted.answers
-    common = old.keys() & new.keys()
-    return (
-        all(old[key].asked == new[key].asked for key in common) if common else _table_path(first) == _table_path(other)
-    )
+    if common := old.keys() & new.keys():
+        return all(old[key].asked == new[key].asked for key in common)
+    return _table_path(first) == _table_path(other)
+
+
+def _benchmark_settings(entry: Entry) -> dict[str, Any]:
+    return _settings(entry, lambda key: part_of(key) == "benchmark")
 
 
 def _manifest(entry: Entry) -> str:
@@ -144,12 +147,12 @@ def _rows(entries: Sequence[Entry], benchmarks: Mapping[Entry, str]) -> list[lis
 def _method(entry: Entry) -> str:
     if is_imported(entry.run) and entry.model is None:  # it is known to share its model only with itself
         return str(entry.run.path)
-    return _text({key: value for key, value in _row_settings(entry).items() if part_of(key) in OF_THE_METHOD})
+    parts = [part for part in OF_THE_METHOD if part != "planner" or entry.has_planner]
+    return _text(_settings(entry, lambda key: part_of(key) in parts))
 
 
 def _row_settings(entry: Entry) -> dict[str, Any]:
-    idle = ("planner",) * (not entry.has_planner)
-    return _settings(entry, lambda key: part_of(key) not in (*OF_THE_BENCHMARK, SEED, *idle))
+    return _settings(entry, lambda key: part_of(key) not in (*OF_THE_BENCHMARK, SEED))
 
 
 def _row_names(rows: Sequence[Sequence[Entry]]) -> list[str]:

@@ -24,9 +24,8 @@ def subject_of(layout: Layout, columns: Sequence[Column]) -> str:
         return ", ".join(dict.fromkeys(metric_title(c.metric) for c in columns if c.benchmark == benchmark))
 
     sentences = [f"{metrics(same[0])} on {', '.join(same)}." for same in grouped(layout.benchmarks, metrics)]
-    if macro := [
-        name for name in layout.benchmarks if layout.at(None, name)[0].run.record.benchmark.average == "macro"
-    ]:
+    averages = {name: entry.run.record.benchmark.average for entry, (_, name) in layout.places.items()}
+    if macro := [name for name in averages if averages[name] == "macro"]:
         sentences.append(f"The overall score is the mean of the groups on {', '.join(macro)}.")
     if len(models := {entry.model for entry in layout.places}) == 1 and None not in models:
         sentences.append(f"The model is {models.pop()}.")
@@ -85,9 +84,9 @@ def _unsaid_method(entry: Entry, row: str) -> str | None:
 
 
 def _differences(layout: Layout) -> Iterator[str]:
-    """Settings that vary where the rows' names do not say so."""
+    """Settings that vary where the rows' names do not say so. A default goes without saying."""
     entries = layout.at()
-    named = set.intersection(*map(keys_in, layout.rows))
+    named = {entry: keys_in(layout.places[entry][0]) for entry in entries}
     for key in dict.fromkeys(key for entry in entries for key in entry.identity.settings):
         holding = [entry for entry in entries if key in entry.identity.settings]
         values = {entry: json.dumps(entry.identity.settings[key]) for entry in holding}
@@ -95,7 +94,7 @@ def _differences(layout: Layout) -> Iterator[str]:
             rows = grouped(holding, lambda entry: layout.places[entry][0])
             holding = [entry for row in rows if len({values[each] for each in row}) > 1 for entry in row]
         elif (
-            key in named
+            all(key in named[entry] or entry.identity.is_default(key) for entry in holding)
             or part_of(key) in (*OF_THE_BENCHMARK, *OF_THE_METHOD, SEED, part_of(BACKEND))
             or holding[0].identity.has(key, Effect.SELECTING, Effect.PROBING)
         ):

@@ -32,7 +32,9 @@ class Table:
                 cell = cells.get(row)
                 record[column.key] = cell and cell.value
                 low, high = (cell and cell.interval) or (None, None)
-                beside = {"ci_low": low, "ci_high": high, "is_best": cell and cell.is_best} if column.is_score else {}
+                beside: dict[str, object] = {}
+                if column.is_score:
+                    beside |= {"ci_low": low, "ci_high": high, "is_best": cell and cell.is_best}
                 if has_seeds:
                     beside |= {"n_seeds": cell and cell.n_seeds, "seed_sd": cell and cell.seed_deviation}
                 beside |= {"coverage": cell and cell.coverage, "n_errors": cell and cell.n_errors}

@@ -31,6 +31,9 @@ class Identity:
             effect.value in self.declared.get(name, {}).get("effects", ()) for name in names for effect in effects
         )
 
+    def is_default(self, key: str) -> bool:
+        return bool(self.settings[key] == self.declared.get(key, {}).get("default", ...))
+
     def only(self, *effects: Effect) -> dict[str, Any]:
         return {key: value for key, value in self.settings.items() if self.has(key, *effects)}
 

@@ -42,14 +42,14 @@ def chosen_name(benchmark: str, identity: Identity) -> str:
 
 
 def changed_settings(identity: Identity) -> dict[str, Any]:
-    """Without the benchmark's and the model's names, and without what is too bulky to name a run by."""
+    """Those that are not at their defaults, but for the benchmark's class and the model's class and name."""
     changed = {}
     for key, value in identity.settings.items():
-        part, declaration = part_of(key), identity.declared.get(key, {})
+        part = part_of(key)
         if key.endswith(f".{TARGET}"):
             is_chosen = part not in ("benchmark", "model") and setting_text(key, value) != _USUAL_CLASSES.get(part)
         else:
-            is_chosen = key in identity.declared and value != declaration.get("default") and key != ITEMS
+            is_chosen = key in identity.declared and not identity.is_default(key) and key != ITEMS
             is_chosen &= not re.fullmatch(r"model.*\.name", key)
         if is_chosen:
             changed[key] = value
@@ -127,7 +127,7 @@ def told_apart(names: Sequence[str], more_words: Callable[[Sequence[int]], Seque
 def distinguishing_words(identities: Sequence[Identity]) -> list[list[str]]:
     """A setting at its default goes without saying."""
     return [
-        setting_words({k: v for k, v in each.items() if v != identity.declared.get(k, {}).get("default", ...)})
+        setting_words({key: value for key, value in each.items() if not identity.is_default(key)})
         for identity, each in zip(identities, distinctions([identity.settings for identity in identities]), strict=True)
     ]
 
