@@ -92,6 +92,8 @@ def test_rows_as_a_frame_keep_text_and_count_errors(tmp_path):
     frame = run(table, tmp_path / "run", Replies({"000": "A", "001": None, "002": "NA"})).to_pandas()
     assert frame["item_id"].tolist() == ["000", "001", "002"] and frame["score"].tolist() == [1, 0, 0]
     assert frame["prediction.text"][2] == "NA" and not {"dense_score", "prediction"} & set(frame)
+    torn = run(table, tmp_path / "torn", Replies(dict.fromkeys(("000", "001", "002"), "A \udc80")))
+    assert {row["prediction"]["text"] for row in torn.rows()} == {"A \udc80"} and len(torn.to_pandas()) == 3
     with pytest.raises(vlmx.UsageError, match="load_run"):
         vlmx.load_sweep(tmp_path / "run")
 

@@ -153,8 +153,8 @@ def test_reuse_never_passes_for_the_plain_model(study):
     table = vlmx.table([study / "refresh2", study / "dense8"], labels=["ours", "theirs"])
     assert "Not the plain dense model: reuse (ours)." in table.notes
     frame = vlmx.table([study / "refresh2", study / "dense8"], metrics=["dense_accuracy", "agreement"]).to_pandas()
-    assert set(frame["questions dense_accuracy"]) == {vlmx.load_run(study / "dense8").metrics["accuracy"]}
-    assert frame["questions agreement"].isna().tolist() == [False, True]
+    assert set(frame["dense_accuracy"]) == {vlmx.load_run(study / "dense8").metrics["accuracy"]}
+    assert frame["agreement"].isna().tolist() == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -196,10 +196,11 @@ def test_users_text_stays_text(models, tmp_path):
 
 @pytest.mark.skipif(shutil.which("pdflatex") is None, reason="LaTeX is not installed")
 def test_the_latex_compiles_within_the_margins(models, study, tmp_path):
-    vlmx.table(models, tmp_path / "a.tex", labels=HOSTILE, columns="groups")
+    vlmx.table(models, tmp_path / "a.tex", labels=HOSTILE)
+    vlmx.table(models, tmp_path / "c.tex", labels=["Qwen2.5-VL-7B-Instruct-with-a-long-tail", "b"], columns="groups")
     vlmx.table(study, tmp_path / "b.tex", metrics=["accuracy", "dense_accuracy", "effective_fresh_frames"])
     vlmx.report(study, tmp_path, max_examples=0)
-    inputs = r"\input{a}\input{b}\input{table}"
+    inputs = r"\input{a}\input{b}\input{c}\input{table}"
     source = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{inputs}\end{{document}}"
     (tmp_path / "paper.tex").write_text(source)
     done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, capture_output=True, text=True)

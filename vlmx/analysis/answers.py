@@ -1,9 +1,9 @@
 """One arm of a run, cut down to what pairing and scoring need."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 from operator import attrgetter
 from pathlib import PurePath
@@ -20,6 +20,9 @@ from vlmx.scoring.tally import unit_of
 
 ArmName = Literal["prediction", "dense"]
 Reading = int | tuple[float, ...] | str
+Part = tuple[str, str]
+"""`GROUPS` or a further grouping, and one of its values."""
+GROUPS = "groups"
 UNPARSED, FAILED = "unparsed", "error"
 
 
@@ -54,7 +57,7 @@ class Answer(NamedTuple):
     given: Given
     window_s: tuple[float | None, float | None]
     group: str
-    tags: Mapping[str, str]
+    tags: dict[str, str]
     unit: str
     pair_size: int
     """0 outside a pair."""
@@ -79,6 +82,18 @@ class Arm:
     run: Run
     name: ArmName
     answers: Mapping[str, Answer]
+
+    @cached_property
+    def parts(self) -> Mapping[Part, Sequence[Answer]]:
+        parts = defaultdict(list)
+        for answer in self.answers.values():
+            for part in (answer.tags | {GROUPS: answer.group}).items():
+                parts[part].append(answer)
+        return dict(parts)
+
+    def part(self, part: Part | None) -> Collection[Answer]:
+        """None is the whole."""
+        return self.answers.values() if part is None else self.parts.get(part, ())
 
 
 def read_arms(run: Run) -> tuple[Arm, Arm | None]:

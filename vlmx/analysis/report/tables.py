@@ -7,11 +7,10 @@ from statistics import fmean
 
 import numpy as np
 
-from vlmx.analysis.answers import headline_strata, mean_of
+from vlmx.analysis.answers import GROUPS, headline_strata, mean_of
 from vlmx.analysis.entries import Entry
 from vlmx.analysis.escaping import csv_lines, latex_heading, latex_label, latex_name, latex_stack, latex_text, shortened
 from vlmx.analysis.policy.costs import Cost
-from vlmx.analysis.policy.front import grouped
 from vlmx.analysis.report.sections import Line, Section
 from vlmx.runs.folder.names import benchmark_title
 
@@ -54,8 +53,7 @@ def by_group(section: Section) -> Breakdown:
     names = sorted(name for name, _ in sizes.most_common(_MAX_COLUMNS))
 
     def scores(entry: Entry) -> list[float | None]:
-        answers = {same[0].group: same for same in grouped(entry.predicted.answers.values(), lambda a: a.group)}
-        strata = (headline_strata(answers[name], section.benchmark) for name in names)
+        strata = (headline_strata(entry.predicted.part((GROUPS, name)), section.benchmark) for name in names)
         return [mean_of(each) if each else None for each in strata]
 
     rows = [(line, scores(line.entry)) for line in section.lines.values()] if len(sizes) > 1 else []
@@ -156,7 +154,7 @@ def _latex_row(line: Line, costs: Sequence[Cost], width: float) -> str:
         _with_interval("${:+.1f}$", versus.difference, *versus.interval) if versus else "--",
         str(entry.run.summary["n_errors"]),
     ]
-    return " & ".join(cells) + r" \\"
+    return " & ".join(cells) + r" \\\addlinespace[2pt]"
 
 
 def _with_interval(form: str, *shares: float) -> str:

@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from vlmx.analysis.answers import FAILED, Answer, credited, mean_of, strata_of
+from vlmx.analysis.answers import FAILED, Answer, Arm, credited, mean_of, strata_of
 from vlmx.analysis.entries import Entry
 from vlmx.analysis.table.columns import DENSE, RECALLS, Column
 from vlmx.analysis.table.layout import Layout
@@ -66,31 +66,36 @@ def _is_better(best: Sequence[Stratum], rival: Sequence[Entry], column: Column) 
     return difference_interval(leads)[0] > 0
 
 
-def _answers(entry: Entry, column: Column) -> Sequence[Answer]:
+def _arm(entry: Entry, column: Column) -> Arm | None:
     """A dense run is its own dense arm."""
-    arm = entry.dense if column.metric.startswith(DENSE) and entry.role != "dense" else entry.predicted
-    return [] if arm is None else list(arm.answers.values())
+    return entry.dense if column.metric.startswith(DENSE) and entry.role != "dense" else entry.predicted
 
 
 def _errors(entry: Entry, column: Column) -> int:
-    if not entry.run.summary["n_errors"]:
+    arm = _arm(entry, column)
+    if arm is None or not entry.run.summary["n_errors"]:
         return 0
-    return sum(answer.reading == FAILED and column.holds(answer) for answer in _answers(entry, column))
+    return sum(answer.reading == FAILED for answer in arm.part(column.part))
 
 
 def _strata(entry: Entry, column: Column, error_score: float = 0.0) -> list[Stratum]:
     """Sorted, so that runs of the same items line up whatever their order."""
-    metric = column.metric.removeprefix(DENSE)
+    if (arm := _arm(entry, column)) is None:
+        return []
+    metric, answers = column.metric.removeprefix(DENSE), arm.part(column.part)
 
     def score_of(answer: Answer) -> float:
         if answer.reading == FAILED:
             return error_score
         return float(reaches(answer.score, RECALLS[metric])) if metric in RECALLS else answer.score
 
-    answers, by_pair = _answers(entry, column), metric == "pair_accuracy"
-    scored = credited(answers if by_pair else filter(column.holds, answers), score_of, by_pair=by_pair)
+    if metric == "pair_accuracy":  # a pair may span two parts
+        ids = {answer.item_id for answer in answers}
+        scored = [pair for pair in credited(arm.part(None), score_of, by_pair=True) if pair[0].item_id in ids]
+    else:
+        scored = credited(answers, score_of, by_pair=False)
     is_macro = column.part is None and entry.run.record.benchmark.average == "macro"
-    return strata_of(sorted((a.group if is_macro else "", a.unit, score) for a, score in scored if column.holds(a)))
+    return strata_of(sorted((answer.group if is_macro else "", answer.unit, score) for answer, score in scored))
 
 
 def _averaged(by_seed: Sequence[Sequence[Stratum]]) -> list[Stratum]:

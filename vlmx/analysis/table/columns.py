@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from natsort import natsorted
 
-from vlmx.analysis.answers import Answer
+from vlmx.analysis.answers import GROUPS, Part
 from vlmx.analysis.entries import Entry
 from vlmx.analysis.table.layout import Layout
 from vlmx.core.checks import nearest, require_choice
@@ -14,7 +14,7 @@ from vlmx.core.errors import UsageError
 from vlmx.runs.folder.names import told_apart
 from vlmx.scoring.row_values import RECALL_THRESHOLDS
 
-BENCHMARKS, GROUPS, METRICS = "benchmarks", "groups", "metrics"
+BENCHMARKS, METRICS = "benchmarks", "metrics"
 DENSE = "dense_"
 RECALLS = {f"recall_at_{level}": level for level in RECALL_THRESHOLDS}
 SCORES = {"accuracy": "Accuracy", "pair_accuracy": "Pair accuracy", "miou": "mIoU"}
@@ -29,8 +29,8 @@ class Column:
     heading: str
     benchmark: str
     metric: str
-    part: tuple[str, str] | None
-    """`GROUPS` or a further grouping, and its value. None is the whole benchmark."""
+    part: Part | None
+    """None is the whole benchmark."""
 
     @property
     def is_score(self) -> bool:
@@ -41,18 +41,15 @@ class Column:
     def is_share(self) -> bool:
         return self.is_score or _OTHER_SHARES.fullmatch(self.metric) is not None
 
-    def holds(self, answer: Answer) -> bool:
-        return self.part is None or _part_of(answer, self.part[0]) == self.part[1]
-
 
 def metric_title(metric: str) -> str:
     score = SCORES.get(metric.removeprefix(DENSE))
-    return metric if score is None else score + ", dense" * metric.startswith(DENSE)
+    return metric if score is None else score + " (dense)" * metric.startswith(DENSE)
 
 
 def columns_of(layout: Layout, kind: str, metrics: Sequence[str] | None, labels: Sequence[str] | None) -> list[Column]:
     if kind not in (BENCHMARKS, GROUPS, METRICS):
-        tags = (tag for entry in layout.places for answer in entry.predicted.answers.values() for tag in answer.tags)
+        tags = (key for entry in layout.places for key, _ in entry.predicted.parts if key != GROUPS)
         require_choice("columns", kind, [BENCHMARKS, GROUPS, METRICS, *dict.fromkeys(tags)])
     known = _metrics_of(layout.at())
     for metric in metrics or ():
@@ -70,7 +67,7 @@ def columns_of(layout: Layout, kind: str, metrics: Sequence[str] | None, labels:
             raise UsageError(f"{benchmark} has none of those metrics. Add {headline}, or leave its runs out.")
         parts = [] if kind in (BENCHMARKS, METRICS) else _parts(entries, kind)
         for part in (*parts, None):
-            said = [benchmark] * (kind == BENCHMARKS or len(layout.benchmarks) > 1)
+            said = [benchmark] * (len(layout.benchmarks) > 1 or (kind == BENCHMARKS and len(wanted) == 1))
             said += [part[1] if part else "overall"] * (kind not in (BENCHMARKS, METRICS))
             for metric in wanted:
                 says_metric = kind == METRICS or len(wanted) > 1
@@ -85,16 +82,11 @@ def _metrics_of(entries: Sequence[Entry]) -> list[str]:
     return [name for name in dict.fromkeys(names) if not name.startswith("group/")]
 
 
-def _parts(entries: Sequence[Entry], kind: str) -> list[tuple[str, str]]:
+def _parts(entries: Sequence[Entry], kind: str) -> list[Part]:
     """In the benchmark's own order, where it has one."""
-    found = {_part_of(answer, kind) for entry in entries for answer in entry.predicted.answers.values()}
+    found = {value for entry in entries for key, value in entry.predicted.parts if key == kind}
     own = entries[0].run.record.benchmark.full_groups if kind == GROUPS else ()
-    values = dict.fromkeys([*own, *natsorted(value for value in found if value is not None)])
-    return [(kind, value) for value in values if value in found]
-
-
-def _part_of(answer: Answer, kind: str) -> str | None:
-    return answer.group if kind == GROUPS else answer.tags.get(kind)
+    return [(kind, value) for value in dict.fromkeys([*own, *natsorted(found)]) if value in found]
 
 
 def _labelled(columns: Sequence[Column], labels: Sequence[str] | None) -> list[Column]:

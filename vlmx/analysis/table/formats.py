@@ -73,6 +73,7 @@ def _latex(table: Table, name: str, intervals: bool) -> str:
     parts = -(-len(columns) // _COLUMNS_A_FLOAT)
     across = -(-len(columns) // parts)
     caption, lines = latex_name(" ".join(caption_of(table, intervals))), [r"% Needs \usepackage{booktabs}."]
+    end = r" \\" + r"\addlinespace[2pt]" * intervals
     corners = [(top, left) for top in range(0, len(rows), _ROWS_A_FLOAT) for left in range(0, len(columns), across)]
     for part, (top, left) in enumerate(corners, start=1):
         shown = columns[left : left + across]
@@ -89,6 +90,6 @@ def _latex(table: Table, name: str, intervals: bool) -> str:
         for row in rows[top : top + _ROWS_A_FLOAT]:
             cells = (_parts(column, table.cells[column].get(row), intervals, r"\textbf{{{}}}") for column in shown)
             texts = (latex_stack([value, rf"{{\tiny {ends}}}"], "t") if ends else value for value, ends in cells)
-            lines.append(" & ".join([r"\raggedright " * (first != "l") + latex_name(row, width), *texts]) + r" \\")
+            lines.append(" & ".join([r"\raggedright " * (first != "l") + latex_name(row, width), *texts]) + end)
         lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
     return "\n".join(lines).replace(SUBSET_MARK, r"$^\dagger$").replace(ERROR_MARK, r"$^\ddagger$") + "\n"

@@ -45,7 +45,7 @@ class Run:
 
     def to_pandas(self) -> "DataFrame":
         """A line an item. A nested field is a column such as `prediction.text`, and `score` counts an error as 0."""
-        from pandas import json_normalize  # slow to import
+        from pandas import json_normalize, option_context  # slow to import
 
         has_dense = self.metrics.get(f"dense_{item_metric(self.record.benchmark)}") is not None
         arms = {f"{prefix}score": arm for arm, prefix in ARM_PREFIXES.items() if has_dense or arm != "dense"}
@@ -54,7 +54,8 @@ class Run:
             scores = {name: arm_score(row, arm) for name, arm in arms.items()}
             return row | scores | {name: row[name] or {} for name in (*ARM_PREFIXES, "plan")}
 
-        return json_normalize(cut_rows(self, line))
+        with option_context("future.infer_string", False):  # Arrow's strings cannot hold a lone surrogate
+            return json_normalize(cut_rows(self, line))
 
 
 def cut_rows(run: Run, cut: Callable[[Row], T]) -> list[T]:

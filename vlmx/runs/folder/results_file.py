@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+from pydantic_core import from_json
+
 from vlmx.core.errors import UsageError
 from vlmx.core.files import replacing
 from vlmx.core.records import Row
@@ -29,7 +31,7 @@ def read_rows(path: Path, *, skip_damaged: bool = False) -> Iterator[Row]:
     with _opened(path) as file:
         for offset in _latest(file, lambda _, offset: offset, skip_damaged=skip_damaged):
             file.seek(offset)
-            yield json.loads(file.readline())
+            yield _decode_row(file.readline())
 
 
 def read_cut(path: Path, cut: Callable[[Row], T]) -> list[T]:
@@ -44,6 +46,12 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
         file.writelines(map(encode_row, rows))
 
 
+def _decode_row(line: bytes) -> Row:
+    # pydantic's parser takes less than half the time, but refuses the lone surrogates that `encode_row` may write.
+    row: Row = json.loads(line) if b"\\ud" in line else from_json(line)
+    return row
+
+
 def _opened(path: Path) -> BinaryIO:
     return path.open("rb") if path.exists() else io.BytesIO()
 
@@ -53,7 +61,7 @@ def _latest(file: BinaryIO, keep: Callable[[Row, int], T], *, skip_damaged: bool
     kept, offset = {}, 0
     for number, line in enumerate(file, start=1):
         try:
-            position = (row := json.loads(line))["position"]
+            position = (row := _decode_row(line))["position"]
         except (ValueError, KeyError, TypeError):
             if line.endswith(b"\n") and line.strip():
                 if not skip_damaged:
