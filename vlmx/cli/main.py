@@ -6,9 +6,10 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NoReturn
 
 import hydra
@@ -29,12 +30,20 @@ _SIGNALLED = 128
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _raise_terminated)
+    _import_from_working_folder()
     status = run_command(sys.argv[1:])
     if status > _SIGNALLED and any(thread.name.startswith(THREAD_NAME) for thread in threading.enumerate()):
         sys.stdout.flush()
         os._exit(status)  # the run is closed, and Python would wait for a user's backend to finish its clips
     gc.freeze()  # or Python spends seconds, as it exits, collecting what torch and MLflow imported
     sys.exit(status)
+
+
+def _import_from_working_folder() -> None:
+    """So that the console script finds `./mine.py` too. It comes last, so no stray file hides an installed module."""
+    with suppress(FileNotFoundError):  # the folder was deleted
+        if not sys.flags.safe_path:
+            sys.path.append(str(Path.cwd()))
 
 
 def run_command(arguments: Sequence[str]) -> int:
