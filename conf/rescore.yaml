@@ -2,5 +2,6 @@ defaults:
   - base
   - _self_
 
-runs: ???  # run folders, sweep folders, or result files of VLMaxxing's
+runs: ???  # run folders, sweep folders, result files of VLMaxxing's, or lmms-eval's sample logs or their folder
 output_dir: null  # null scores a run folder in place, and imports a file into outputs/imported
+data_dir: ${oc.env:VLMX_DATA_DIR,data/benchmarks}  # its tables give the videos and answers that lmms-eval's logs lack

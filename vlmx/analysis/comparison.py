@@ -196,7 +196,7 @@ def _run_notes(first: Run, second: Run) -> Iterator[str]:
         if count := run.metrics.get("n_fallbacks"):
             yield f"In the {side} run, the retriever's interval is scored for {count} item(s) with an unparsed reply."
     if is_imported(first) or is_imported(second):
-        yield "VLMaxxing's files record few settings, and not the model. Its replies are scored by vlmx's parser."
+        yield "An imported run records few settings, so more may differ. Its replies are scored by vlmx's parser."
 
 
 def _clock_notes(first: Arm, second: Arm) -> Iterator[str]:

@@ -1,19 +1,58 @@
 """From the paths that a user typed to runs."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from vlmx.core.errors import UsageError
 from vlmx.runs.folder.files import RECORD, RESULTS, SUMMARY, Run, load_run
+from vlmx.runs.folder.imported.lmms_eval import NO_VIDEO, CannotBeScored, load_lmms_eval
+from vlmx.runs.folder.imported.lmms_files import Log, LoggedRun, logs_at, runs_among
+from vlmx.runs.folder.imported.lmms_join import Tables
+from vlmx.runs.folder.imported.vlmaxxing import is_vlmaxxing, load_vlmaxxing
 from vlmx.runs.folder.sweep import cell_folders
-from vlmx.runs.folder.vlmaxxing import load_vlmaxxing
+
+logger = logging.getLogger(__name__)
 
 
 def find_runs(paths: Iterable[Path]) -> list[Run]:
-    """Each path is a run folder, a folder of them such as a sweep's, or a result file of VLMaxxing's."""
-    runs = [run for path in paths for run in _runs_at(path)]
+    """Each path is a run folder, a folder of them, a result file of VLMaxxing's, or lmms-eval's logs or folder."""
+    runs = find_runs_with(lambda _: None, paths)
+    for run in runs:
+        for note in run.record.notes:
+            if note.startswith(NO_VIDEO):  # or `compare` would seem to find no shared item for no reason
+                logger.warning("%s: %s", run.record.name, note)
+    return runs
+
+
+def find_runs_with(tables: Tables, paths: Iterable[Path]) -> list[Run]:
+    """As `find_runs`, taking what lmms-eval's logs lack from the benchmarks' tables."""
+    sources = [(path, _lmms_eval_logs(path)) for path in paths]
+    parts = runs_among(log for _, logs in sources for log in logs)
+    runs = [run for path, logs in sources for run in (_imported(logs, parts, tables) if logs else _runs_at(path))]
     if not runs:
         raise UsageError("No run was given. Name run or sweep folders, as in runs=[outputs/first,outputs/second].")
+    return runs
+
+
+def _lmms_eval_logs(path: Path) -> list[Log]:
+    if path.is_file():
+        return [] if is_vlmaxxing(path) else logs_at(path)
+    return [] if not path.is_dir() or (path / RECORD).is_file() or cell_folders(path) else logs_at(path)
+
+
+def _imported(logs: Sequence[Log], parts: Mapping[Log, LoggedRun], tables: Tables) -> list[Run]:
+    """A folder may well hold tasks of other kinds, so those are left out while anything else imports."""
+    runs, refusals = [], []
+    for logged in (parts[log] for log in logs if log in parts):
+        try:
+            runs.append(load_lmms_eval(logged, tables))
+        except CannotBeScored as refusal:
+            refusals.append(refusal)
+    if refusals and not runs:
+        raise refusals[0]
+    for each in refusals:
+        logger.warning("Left out: %s", each)
     return runs
 
 

@@ -5,9 +5,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from vlmx.core.records import Row
-from vlmx.runs.folder.files import Run, ended_at, load_run, require_unused, write_results, write_start, writing
-from vlmx.scoring.rows import score_row
+from vlmx.core.records import Clip, Item, Row
+from vlmx.runs.folder.files import (
+    Run,
+    ended_at,
+    load_run,
+    read_record,
+    require_unused,
+    write_results,
+    write_start,
+    writing,
+)
+from vlmx.runs.folder.imported.assembly import REPLIES
+from vlmx.runs.gold_windows import beyond_video
+from vlmx.scoring.rows import score_row, true_intervals
 
 
 def rescore(run: Run, folder: Path) -> tuple[Run, int]:
@@ -17,14 +28,32 @@ def rescore(run: Run, folder: Path) -> tuple[Run, int]:
     def rows() -> Iterator[Row]:
         nonlocal changed
         for row in run.rows():
-            scored = score_row(row, run.record.benchmark, run.record.cache_mode)
+            scored = score_row(_held_against_video(row), run.record.benchmark, run.record.cache_mode)
             changed += scored != row
             yield scored
 
     with writing(folder):
         if folder.resolve() != run.path.resolve():
-            require_unused(folder)
-            record = replace(record, run_id=uuid.uuid4().hex, sweep=None)  # or logging it would replace the original
+            record = replace(record, run_id=_id_in(folder, run), sweep=None)
             write_start(folder, record, run.config)
         write_results(folder, record, rows(), run.summary["stop_reason"], ended_at(run.path, run.summary))
     return load_run(folder), changed
+
+
+def _id_in(folder: Path, run: Run) -> str:
+    """A copy gets its own, or logging it would replace the original. A file imported again replaces its import."""
+    earlier = read_record(folder) if run.path.is_file() else None
+    if earlier is not None and earlier.environment.get(REPLIES) == run.record.environment[REPLIES]:
+        return earlier.run_id
+    require_unused(folder)
+    return uuid.uuid4().hex
+
+
+def _held_against_video(row: Row) -> Row:
+    """Flags what a resume would make an error of. A resume keeps the old reply in another file; here it must stay."""
+    if row["status"] != "ok" or not row["answer_interval_s"]:
+        return row
+    first_s, *others_s = true_intervals(row)
+    item = Item(item_id="", clip=Clip(Path()), question="", interval_s=first_s, other_intervals_s=tuple(others_s))
+    fault = beyond_video(item, row.get("duration_s"))
+    return row if fault is None or fault in row["warnings"] else row | {"warnings": [*row["warnings"], fault]}

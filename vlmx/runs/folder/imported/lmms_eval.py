@@ -1,0 +1,172 @@
+"""Reading lmms-eval's sample logs as a run, with its own scores beside ours."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from vlmx.core.errors import UsageError
+from vlmx.core.records import Item, Outcome, Prediction, Prompt, Row
+from vlmx.runs.folder.files import Run
+from vlmx.runs.folder.imported.assembly import FULL_ITEM_COUNTS, imported_row, imported_run
+from vlmx.runs.folder.imported.lines import Line, not_a_result_file, read_lines
+from vlmx.runs.folder.imported.lmms_files import Log, LoggedRun, Results
+from vlmx.runs.folder.imported.lmms_join import Tables, by_id, by_order
+from vlmx.runs.folder.imported.lmms_tasks import NO_CLIP, SUBTITLES, TASKS, Task, task_named
+from vlmx.scoring.row_values import item_metric
+from vlmx.scoring.rows import arm_score
+
+NO_VIDEO = "The log names no video"
+_FAILED_REQUEST = "[LMMS_EVAL_REQUEST_FAILED"
+
+
+class CannotBeScored(UsageError):
+    """The log is whole, but is of another kind of task or lacks the gold answers."""
+
+
+@dataclass(frozen=True)
+class _Sample:
+    doc_id: int
+    item: Item
+    mark: float | None
+    prompt: str
+    reply: str
+
+
+def load_lmms_eval(logged: LoggedRun, tables: Tables) -> Run:
+    logs, first, results = logged.logs, logged.logs[0], logged.results
+    task, is_ours = task_named(first.whole_task), first.whole_task in TASKS
+    samples = [sample for log in logs for sample in _samples(log, task, results)]
+    table = tables(task.benchmark.name) if is_ours else None
+    found = _in_table(samples, table or ())
+    samples = [replace(sample, item=ours or sample.item) for sample, ours in zip(samples, found, strict=True)]
+    _require_gold(first, samples, has_table=table is not None)
+    protocol = "lmms_eval" + "+subtitles" * samples[0].prompt.startswith(SUBTITLES)
+    full_count = FULL_ITEM_COUNTS[task.benchmark.name] if is_ours else results.full_count
+    benchmark = replace(task.benchmark, protocol=protocol, full_item_count=full_count)
+    return imported_run(
+        first.path,
+        [_row(sample, f"official_{item_metric(benchmark)}") for sample in samples],
+        name=logged.name,
+        benchmark=benchmark,
+        config={"benchmark": {"protocol": "lmms_eval"}, "cache_mode": "dense", **results.config},
+        notes=[*_score_notes(logs, task, results), *_gap_notes(first, samples, None if table is None else found)],
+    )
+
+
+def how_scores_differ(run: Run) -> str | None:
+    """Between lmms-eval's marks and today's parser. It is no note of the run, since the next parser may change it."""
+    if not run.record.is_imported:
+        return None
+    name = f"official_{item_metric(run.record.benchmark)}"
+    marked = [(row, row["means"][name]) for row in run.rows() if name in row["means"]]
+    differing = [(row, mark) for row, mark in marked if not math.isclose(mark, arm_score(row), abs_tol=1e-9)]
+    if not differing:
+        return f"vlmx gives each of the {len(marked)} replies that lmms-eval scored the same score." if marked else None
+    unread = sum(row["prediction"] is None or row["prediction"]["parse_failure"] for row, _ in differing)
+    higher = sum(arm_score(row) > mark for row, mark in differing)
+    return (
+        f"Of {len(marked)} replies, vlmx scores {higher} higher than lmms-eval and {len(differing) - higher} lower, "
+        f"beginning with {differing[0][0]['item_id']}."
+        + f" In {unread} of them it reads no answer, and it never guesses."
+        * bool(unread)
+    )
+
+
+def _samples(log: Log, task: Task, results: Results) -> list[_Sample]:
+    samples = sorted(read_lines(log.path, partial(_sample, log, task)), key=lambda sample: sample.doc_id)
+    count, expected = len(samples), results.logged_counts.get(log.task, len(samples))
+    if len({sample.doc_id for sample in samples}) < count:
+        raise not_a_result_file(log.path, "it holds a doc_id more than once, as two runs or two filters would")
+    if count != expected:
+        raise not_a_result_file(log.path, f"it holds {count} samples, where {log.results_path.name} counts {expected}")
+    return samples
+
+
+def _sample(log: Log, task: Task, line: Line) -> _Sample:
+    # Where a filter changed the reply, `resps` has the model's own words.
+    reply: Any = line.get("resps", line["filtered_resps"])
+    while isinstance(reply, list) and len(reply) == 1:
+        (reply,) = reply
+    if isinstance(reply, list):
+        raise CannotBeScored(
+            f"{log.path} holds several replies or likelihoods an item. Import a task that generates one reply."
+        )
+    if not isinstance(reply, str):
+        raise ValueError("its reply")
+    return _Sample(int(line["doc_id"]), *task.read(line, log.task), line["input"], reply)
+
+
+def _in_table(samples: Sequence[_Sample], table: Sequence[Item]) -> list[Item | None]:
+    items = [sample.item for sample in samples]
+    if _has_gold(items[0]):
+        return by_id(items, table)
+    is_from_the_start = samples[-1].doc_id == len(samples) - 1
+    return by_order(items, table if is_from_the_start else ())
+
+
+def _has_gold(item: Item) -> bool:
+    return item.answer_index is not None or item.interval_s is not None
+
+
+def _require_gold(log: Log, samples: Sequence[_Sample], *, has_table: bool) -> None:
+    lacking = next((sample.doc_id for sample in samples if not _has_gold(sample.item)), None)
+    if lacking is None:
+        return
+    if log.whole_task not in TASKS:
+        raise CannotBeScored(
+            f"{log.path} cannot be scored as multiple choice: doc_id {lacking} lacks lettered options in its prompt, "
+            "or a target that is the letter or the words of one. Only such tasks and vlmx's benchmarks import."
+        )
+    if has_table:
+        raise CannotBeScored(
+            f"{log.path} holds no gold answers, and its doc_id {lacking} is not the row at that place in the table "
+            "under data_dir. Only a log of the published table, from its first row on, can be imported."
+        )
+    raise CannotBeScored(f"{log.path} holds no gold answers, so it needs the benchmark's table. {_get_table(log)}")
+
+
+def _get_table(log: Log) -> str:
+    name = TASKS[log.whole_task].benchmark.name
+    return f"Run `vlmx fetch benchmark={name} mode=metadata`, then import the log with `vlmx rescore`."
+
+
+def _row(sample: _Sample, mark_name: str) -> Row:
+    has_failed = sample.reply.startswith(_FAILED_REQUEST)
+    outcome = Outcome(
+        item_id=sample.item.item_id,
+        prompt=Prompt(sample.prompt),
+        prediction=None if has_failed else Prediction(sample.reply),
+        error="lmms-eval's request failed." if has_failed else None,
+        means={} if sample.mark is None else {mark_name: sample.mark},
+    )
+    # A video here may not be the copy that lmms-eval read, and a bare name is not one in the working folder.
+    video = "" if sample.item.clip == NO_CLIP else str(sample.item.clip.path)
+    return imported_row(sample.item, outcome) | {"video": video, "video_bytes": None, "effective_fresh_frames": None}
+
+
+def _score_notes(logs: Sequence[Log], task: Task, results: Results) -> Iterator[str]:
+    yield "Imported from lmms-eval: the replies are its own, and the scores are by vlmx's parser."
+    if results.model is None:
+        yield f"Without {logs[0].results_path.name}, the model, its settings and the number of items run are unknown."
+    if results.scores:
+        scores = ", ".join(f"{name} {value:.4g}" for name, value in results.scores.items())
+        yield f"lmms-eval printed {scores}" + f", as the mean of {len(logs)} tasks" * (len(logs) > 1) + "."
+    if task.leniency:
+        yield f"{task.leniency}, where vlmx counts it as wrong."
+
+
+def _gap_notes(log: Log, samples: Sequence[_Sample], found: Sequence[Item | None] | None) -> Iterator[str]:
+    """`found` is None where there was no table to look in."""
+    if found is not None and None in found:
+        yield (
+            f"{found.count(None)} item(s), such as {samples[found.index(None)].item.item_id}, are not as in the table "
+            "under data_dir. They stand as the log has them, and may pair with none of a vlmx run."
+        )
+    remedy = f" {_get_table(log)}" if found is None and log.whole_task in TASKS else ""
+    if unknown := [sample.item for sample in samples if sample.item.clip == NO_CLIP]:
+        narrow = "" if unknown[0].pair_id else " Intervals take each for a video of its own, and may be too narrow."
+        yield f"{NO_VIDEO} for {len(unknown)} item(s), so they pair only with other logs'.{narrow}{remedy}"
+    elif remedy and log.whole_task == "extremewhenbench":
+        yield f"The log does not give the items' groups.{remedy}"
