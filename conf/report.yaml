@@ -3,7 +3,7 @@ defaults:
   - _self_
   - logger: null
 
-runs: ???  # sweep folders, run folders, or result files of VLMaxxing's
+runs: ???  # sweep folders, run folders, or result files of VLMaxxing's or lmms-eval's
 output_dir: null  # null is report/ inside the first sweep folder, or else the first run folder
 max_examples: 100  # flipped answers shown with their frames; and as many grounding timelines
 thumbnail_budget_s: 60  # no more videos are opened after this long spent decoding

@@ -8,7 +8,6 @@ from typing import Any
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Item, Outcome, Row
-from vlmx.core.values import digest
 from vlmx.runs.folder.files import Run
 from vlmx.runs.folder.identity import flatten
 from vlmx.runs.folder.record import RunRecord
@@ -40,6 +39,7 @@ def imported_run(
     unscored: Sequence[Row],
     *,
     name: str,
+    replies_digest: str,
     benchmark: BenchmarkInfo,
     config: Mapping[str, Any],
     notes: Sequence[str],
@@ -47,18 +47,16 @@ def imported_run(
     if len({row["item_id"] for row in unscored}) < len(unscored):
         raise UsageError(f"{path} holds an item more than once, as two runs would. Keep one line an item.")
     rows = [score_row(row | {"position": position}, benchmark) for position, row in enumerate(unscored)]
-    settings = flatten(config)
-    replies = digest([path.name, settings, *((row["prompt"], row["prediction"], row["dense"]) for row in unscored)])
     record = RunRecord(
-        run_id=replies,
+        run_id=replies_digest,
         name=name,
         started_at=datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat(timespec="seconds"),
         benchmark=benchmark,
         cache_mode=config["cache_mode"] or "default",
-        settings=settings,
+        settings=flatten(config),
         n_planned=len(rows),
         n_selected=len(rows),
-        environment={"imported_from": path.name, REPLIES: replies},
+        environment={"imported_from": path.name, REPLIES: replies_digest},
         notes=tuple(notes),
     )
     summary = summarise(record, tally_for(record, rows))

@@ -8,6 +8,7 @@ from typing import Any
 
 from vlmx.core.errors import UsageError
 from vlmx.core.records import Item, Outcome, Prediction, Prompt, Row
+from vlmx.core.values import digest
 from vlmx.runs.folder.files import Run
 from vlmx.runs.folder.imported.assembly import FULL_ITEM_COUNTS, imported_row, imported_run
 from vlmx.runs.folder.imported.lines import Line, not_a_result_file, read_lines
@@ -49,6 +50,7 @@ def load_lmms_eval(logged: LoggedRun, tables: Tables) -> Run:
         first.path,
         [_row(sample, f"official_{item_metric(benchmark)}") for sample in samples],
         name=logged.name,
+        replies_digest=digest([first.path.name, *((sample.prompt, sample.reply) for sample in samples)]),
         benchmark=benchmark,
         config={"benchmark": {"protocol": "lmms_eval"}, "cache_mode": "dense", **results.config},
         notes=[*_score_notes(logs, task, results), *_gap_notes(first, samples, None if table is None else found)],

@@ -114,7 +114,7 @@ def _results(saved: Mapping[str, Any], tasks: Sequence[str]) -> Results:
     arguments = re.sub(rf"(?<![\w-])({SECRET_NAME})=[^,]*", r"\1=***", str(command["model_args"]))
     config: dict[str, Any] = {
         "model": {"name": model},
-        "lmms_eval": {"model": command["model"], "model_args": arguments, "generation_kwargs": json.dumps(generation)},
+        "lmms_eval": {"model": command["model"], "model_args": arguments, "generation_kwargs": generation},
     }
     if "max_new_tokens" in generation:
         config["max_tokens"] = generation["max_new_tokens"]

@@ -5,6 +5,7 @@ from typing import Any
 
 from vlmx.core.protocols import BenchmarkInfo
 from vlmx.core.records import Clip, Item, Outcome, Prediction, Prompt, Row
+from vlmx.core.values import digest
 from vlmx.runs.folder.files import Run
 from vlmx.runs.folder.imported.assembly import FULL_ITEM_COUNTS, imported_row, imported_run
 from vlmx.runs.folder.imported.lines import Line, read_lines
@@ -31,7 +32,8 @@ def load_vlmaxxing(path: Path) -> Run:
     config: dict[str, Any] = {"benchmark": {"protocol": "vlmaxxing"}, "planner": planner}
     config |= {key: first.get(key) for key in ("cache_mode", "frame_count")}
     notes = ["Imported from VLMaxxing: the replies are its own, and the scores are by vlmx's parser."]
-    return imported_run(path, [row for _, row in lines], name=path.stem, benchmark=info, config=config, notes=notes)
+    rows, replies = [row for _, row in lines], digest(line for line, _ in lines)
+    return imported_run(path, rows, name=path.stem, replies_digest=replies, benchmark=info, config=config, notes=notes)
 
 
 def _row(line: Line) -> Row:
