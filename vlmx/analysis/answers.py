@@ -32,15 +32,17 @@ class Given(NamedTuple):
     frames: int
     words: int | None
     """A hash of the prompt that the backend reports."""
+    framing: int
+    """The same of its system prompt and reply prefix."""
     prompt: str | None
     """A digest of the benchmark's own."""
     video: str | None
     video_bytes: int | None
     folder_fps: float | None
 
-    def has_other_prompt(self, other: "Given") -> bool:
+    def has_other_prompt(self, other: "Given", *, knows_framing: bool = True) -> bool:
         if self.words is not None and other.words is not None:
-            return self.words != other.words
+            return self.words != other.words or (knows_framing and self.framing != other.framing)
         return _are_known_to_differ(self.prompt, other.prompt)
 
     def has_other_footage(self, other: "Given") -> bool:
@@ -103,10 +105,10 @@ def read_arms(run: Run) -> tuple[Arm, Arm | None]:
 
 def answers_in(row: Row) -> tuple[Answer, Answer]:
     """The prediction's, and the dense arm's."""
-    words = None if row["prompt"] is None else hash((row["prompt"], row["system_prompt"], row["reply_prefix"]))
     given = Given(
         frames=hash(tuple(row["frame_times_s"])),
-        words=words,
+        words=None if row["prompt"] is None else hash(row["prompt"]),
+        framing=hash((row["system_prompt"], row["reply_prefix"])),
         prompt=row.get("prompt_digest"),
         video=row.get("video_digest"),
         video_bytes=row.get("video_bytes"),

@@ -98,7 +98,10 @@ def compare_arms(first: Arm, second: Arm) -> Comparison:
     read = [(old, new) for old, new in pairs if old.is_read or new.is_read]
     drift = strata_of(("", old.unit, old.reading != new.reading) for old, new in read)
     flips = [(old.item_id, new.is_right) for old, new in pairs if old.is_right != new.is_right]
-    settings, inputs = _settings(first.run, second.run), _inputs(pairs)
+    settings, inputs = (
+        _settings(first.run, second.run),
+        _inputs(pairs, is_imported(first.run) or is_imported(second.run)),
+    )
     return Comparison(
         metric=benchmark.headline,
         average=benchmark.average,
@@ -151,9 +154,12 @@ def _settings(first: Run, second: Run) -> Differences:
     return {key: found[key] for key in found if key != ITEMS and all(key in settings for settings in imported)}
 
 
-def _inputs(pairs: _Pairs) -> dict[str, tuple[str, ...]]:
+def _inputs(pairs: _Pairs, has_import: bool) -> dict[str, tuple[str, ...]]:
+    """Other tools record no system prompt."""
     ids = {
-        "prompts": tuple(old.item_id for old, new in pairs if old.given.has_other_prompt(new.given)),
+        "prompts": tuple(
+            old.item_id for old, new in pairs if old.given.has_other_prompt(new.given, knows_framing=not has_import)
+        ),
         "footage": tuple(old.item_id for old, new in pairs if old.given.has_other_footage(new.given)),
         "windows": tuple(old.item_id for old, new in pairs if old.window_s != new.window_s),
     }

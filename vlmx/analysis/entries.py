@@ -135,6 +135,8 @@ class Entry:
     def sampling(self) -> str:
         """Such as `8 frames`, or `2 fps (4 to 512 frames)`. Runs that share it were shown the same frames."""
         fps, least, most = map(self.run.record.settings.get, RATE_KEYS)
+        if fps is None and self.frame_count is None:
+            return "unrecorded frames"
         if fps is None:
             return f"{self.frame_count} frame{'s' * (self.frame_count != 1)}"
         bounds = f"{least} to {most}" if least and most else f"at least {least}" if least else f"at most {most}"
@@ -164,7 +166,7 @@ class Entry:
     def protocol(self) -> Identity:
         """The model and the way of asking: all settings but those of reuse, frame count, control and selection."""
         kept = self.identity.without(Effect.TUNED, Effect.PROBING, Effect.SELECTING)
-        # An imported file does not name its model, so it is known to share one only with itself.
+        # An import records too little to be known to share a protocol with any other run.
         origin = {"imported": self.run.record.name} if is_imported(self.run) else {}
         return replace(kept, settings={**kept.settings, **origin})
 

@@ -165,7 +165,7 @@ def _row_names(rows: Sequence[Sequence[Entry]]) -> list[str]:
             for word in words_of(first.run.record.name)
             if all(word in words_of(other.run.record.name) for other in others) and not _is_of_the_cell(first, word)
         ]
-        name = " ".join(words)
+        name = "" if is_imported(first.run) else " ".join(words)  # an import's name holds its task
         is_unsaid = has_many_models and "=" in name and "model" not in map(part_of, keys_in(name))
         names.append(f"model={first.model} {name}" if is_unsaid else name or first.model or first.run.record.name)
     names = _by_settings(names, [row[0] for row in rows], _row_settings)

@@ -11,10 +11,12 @@ from vlmx.analysis.table.layout import OF_THE_BENCHMARK, OF_THE_METHOD, SEED, La
 from vlmx.core.declared import Effect
 from vlmx.runs.folder.holdout import holdout_notes
 from vlmx.runs.folder.identity import BACKEND
+from vlmx.runs.folder.imported.lmms_eval import NO_VIDEO
 from vlmx.runs.folder.names import keys_in, part_of, setting_words
 
 SUBSET_MARK, ERROR_MARK = "†", "‡"
-_OF_THE_WEIGHTS = ("model.name", f"{BACKEND}model_revision", f"{BACKEND}dtype")
+_OF_THE_WEIGHTS = ("model.name", f"{BACKEND}model_revision", f"{BACKEND}dtype", "lmms_eval.model_args")
+_SAID_OTHERWISE = ("lmms_eval.model", "lmms_eval.generation_kwargs.max_new_tokens")
 
 
 def subject_of(layout: Layout, columns: Sequence[Column]) -> str:
@@ -62,6 +64,9 @@ _DOUBTS: dict[str, Callable[[Entry], object]] = {
     "Nearly all replies chose one letter, so the score may say nothing": lambda entry: entry.letter_warning,
     "The retriever's interval is scored in place of unparsed replies": lambda e: e.run.metrics.get("n_fallbacks"),
     "Imported from another tool, and scored by vlmx's parser": lambda entry: is_imported(entry.run),
+    "The log names no videos, so the intervals may be too narrow": lambda entry: any(
+        note.startswith(NO_VIDEO) for note in entry.run.record.notes
+    ),
     "One shard of a run, which `vlmx merge` joins": lambda entry: entry.identity.settings.get("shard.count", 1) > 1,
 }
 
@@ -96,6 +101,7 @@ def _differences(layout: Layout) -> Iterator[str]:
         elif (
             all(key in named[entry] or entry.identity.is_default(key) for entry in holding)
             or part_of(key) in (*OF_THE_BENCHMARK, *OF_THE_METHOD, SEED, part_of(BACKEND))
+            or key in _SAID_OTHERWISE
             or holding[0].identity.has(key, Effect.SELECTING, Effect.PROBING)
         ):
             continue
