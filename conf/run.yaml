@@ -13,6 +13,7 @@ defaults:
 # Which items. With none of these, all.
 data_dir: ${oc.env:VLMX_DATA_DIR,data/benchmarks}
 manifest: null  # a TOML file, or the name of one that ships
+item_ids: null  # only these items, as in [a,b]
 groups: null  # a list of the benchmark's groups
 per_group: null
 limit: null

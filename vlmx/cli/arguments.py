@@ -22,6 +22,8 @@ _FLAGS_WITH_VALUES = (
 )
 # Their values are words, even those that look like numbers, such as a folder called 007 or 1e3.
 _TEXT_KEYS = re.compile(r"(.*\.)?(query|video|path|name|manifest|system_prompt|prompt_template|\w*_(dir|file))")
+_QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+_LISTED = re.compile(rf"\s*(?:({_QUOTED})\s*(?=,|$)|([^,]+))")
 
 
 def split_verb(arguments: Sequence[str]) -> tuple[str, list[str]]:
@@ -56,6 +58,8 @@ def _is_group(key: str) -> bool:
 def _quoted(override: str, is_sweep: bool) -> str:
     """Paths and sentences hold characters that Hydra would refuse or, for a comma, silently sweep over."""
     key, _, value = override.partition("=")
+    if key.lstrip("+") in ("item", "item_ids") and value and not re.fullmatch(_QUOTED, value) and "${" not in value:
+        return f"{key}={_ids(value, is_sweep) if key.endswith('_ids') else quote(value)}"
     if not value or value == "null" or value[0] in "'\"" or "${" in value:
         return override
     if value.startswith("~/"):
@@ -71,6 +75,26 @@ def _quoted(override: str, is_sweep: bool) -> str:
     if value[0] == "[" and value[-1] == "]":
         return f"{key}=[{','.join(quote(part.strip()) for part in value[1:-1].split(','))}]"
     return f"{key}={','.join(map(quote, value.split(',') if is_sweep else [value]))}"
+
+
+def _ids(value: str, is_sweep: bool) -> str:
+    """Ids are words, whatever they look like. Outside a sweep, a comma parts them only within brackets."""
+
+    def listed(text: str) -> str:
+        return ",".join(
+            quoted or _as_text(bare.strip()) for quoted, bare in _LISTED.findall(text) if quoted or bare.strip()
+        )
+
+    if value[0] == "[" and value[-1] == "]":
+        lists = re.split(r"\]\s*,\s*\[", value[1:-1]) if is_sweep else [value[1:-1]]
+        return ",".join(f"[{listed(text)}]" for text in lists)
+    return value if value == "null" else listed(value) if is_sweep else _as_text(value)
+
+
+def _as_text(text: str) -> str:
+    """Quoted, unless Hydra reads it as text anyway."""
+    is_bare = re.fullmatch(r"[A-Za-z][\w:./-]*", text, re.ASCII) and text.lower() not in KEYWORDS
+    return text if is_bare else quote(text)
 
 
 def _parses(override: str, *, allow_sweep: bool) -> bool:

@@ -2,9 +2,11 @@
 
 import difflib
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from vlmx.core.errors import UsageError
+
+_IDS_OFFERED = 3
 
 
 def require_range(key: str, value: float, low: float, high: float = math.inf) -> None:
@@ -23,3 +25,11 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     """A sentence naming the nearest known word, or nothing."""
     close = difflib.get_close_matches(str(typed), list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def nearest_ids(typed: str, known: Collection[str]) -> str:
+    """A sentence naming a few ids. Those that hold the typed one come first, since people leave out a prefix."""
+    holding = sorted((each for each in known if typed.casefold() in each.casefold()), key=len)
+    close = holding[:_IDS_OFFERED] or difflib.get_close_matches(typed, known, n=_IDS_OFFERED)
+    listed = ", ".join(map(repr, close or list(known)[:_IDS_OFFERED]))
+    return f" {'The nearest ids are' if close else 'The first ids are'} {listed}." if known else ""

@@ -23,6 +23,7 @@ class Selection:
     """Applied in the order of the fields. With none of them, every item runs."""
 
     manifest: Vouched[Selecting[Manifest | None]] = None
+    item_ids: Vouched[Selecting[tuple[str, ...] | None]] = None
     groups: Carried[Selecting[tuple[str, ...] | None]] = None
     per_group: Selecting[int | None] = None
     limit: Selecting[int | None] = None
@@ -32,6 +33,11 @@ class Selection:
     def __post_init__(self) -> None:
         if isinstance(self.groups, str):
             object.__setattr__(self, "groups", (self.groups,))
+        if self.item_ids is not None:
+            given = [self.item_ids] if isinstance(self.item_ids, str | int) else self.item_ids
+            object.__setattr__(self, "item_ids", tuple(map(str, given)))
+            if not any(self.item_ids):
+                raise UsageError("item_ids is empty. Name an item, or leave it out to run them all.")
         if not isinstance(self.manifest, Manifest | None):
             raise UsageError(f"manifest={self.manifest} is not loaded. Pass vlmx.load_manifest({self.manifest!r}).")
         for key, value in (("per_group", self.per_group), ("limit", self.limit), ("shard.count", self.shard_count)):

@@ -10,7 +10,7 @@ from typing import Any
 
 from vlmx.core.selection import Manifest
 from vlmx.core.values import digest
-from vlmx.runs.folder.identity import Identity, conflicts
+from vlmx.runs.folder.identity import ITEMS, Identity, conflicts
 from vlmx.runs.folder.record import RunRecord
 
 logger = logging.getLogger(__name__)
@@ -27,17 +27,21 @@ def describe_manifest(manifest: Manifest) -> dict[str, Any]:
 def with_use(record: RunRecord, as_released: str | None = None) -> RunRecord:
     """Note a look at a holdout, and name it in the record. Shards, resumes and exact repeats are the same look.
 
+    So are a run and some of its items by `item_ids`, in either order.
+
     `as_released` is the run's key in the lines of vlmx 0.1, which hold no settings to compare.
     """
     if record.manifest is None or record.manifest["role"] != "holdout":
         return record
     lines = _lines(record.manifest)
     comparable = [line for line in lines if "settings" in line]
-    for line in comparable:
-        if not conflicts(Identity(line["settings"], line["declared"]), record.identity, ["shard.index", "shard.count"]):
-            return replace(record, manifest={**record.manifest, "use": line["use"]})
-    unclaimed = {line["use"] for line in lines} - {line["use"] for line in comparable}
-    key = as_released if as_released in unclaimed else _settings_key(record)
+    latest = {line["use"]: line for line in comparable}
+    same = next((line for line in latest.values() if _is_same_look(line, record)), None)
+    # A whole run follows its single items into the ledger, since only it says what the questions were.
+    if same is not None and (_names_items(record.settings) or not _names_items(same["settings"])):
+        return replace(record, manifest={**record.manifest, "use": same["use"]})
+    unclaimed = {line["use"] for line in lines} - latest.keys()
+    key = same["use"] if same else as_released if as_released in unclaimed else _settings_key(record)
     use = {"format_version": 1, "holdout": record.manifest["digest"], "use": key, "at": record.started_at}
     ledger = Path(record.manifest["ledger"])
     try:
@@ -58,6 +62,16 @@ def use_key(record: RunRecord) -> str:
 def recorded_uses(manifest: Mapping[str, Any]) -> set[str]:
     """The `use_key`s that the ledger holds for this holdout. Empty where the ledger is out of reach."""
     return {line["use"] for line in _lines(manifest)}
+
+
+def _is_same_look(line: Mapping[str, Any], record: RunRecord) -> bool:
+    is_part = _names_items(line["settings"]) or _names_items(record.settings)
+    ignored = ["shard.index", "shard.count", *[ITEMS] * is_part]
+    return not conflicts(Identity(line["settings"], line["declared"]), record.identity, ignored)
+
+
+def _names_items(settings: Mapping[str, Any]) -> bool:
+    return settings.get("item_ids") is not None
 
 
 def _settings_key(record: RunRecord) -> str:
