@@ -7,11 +7,14 @@ from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from vlmx.backends.device import OutOfMemory, device_kind, out_of_memory_as_item_error, timed
 from vlmx.backends.halving import in_halves
 from vlmx.backends.local.model import Placement
 from vlmx.backends.stages.controls import Shown
 from vlmx.backends.stages.model import Reply, Request
+from vlmx.backends.transcript import transcript
 from vlmx.core.errors import ItemError
 from vlmx.core.records import Timing, Visual
 from vlmx.store.disk import content_key
@@ -117,13 +120,15 @@ class LocalGenerator:
             self._too_many_tokens = min(self._too_many_tokens, tokens if len(batch) > 1 else math.inf)
             raise
         self._placement.files.require_unchanged()
-        replies, prefilled = [], sum(map(len, prefixes)) or 1
+        replies, prefilled, tokenizer = [], sum(map(len, prefixes)) or 1, binding.processor.tokenizer
         for prefix, members in groupby(zip(batch, completions, strict=True), lambda pair: pair[0].prefix):
             for number, (turn, completion) in enumerate(members):
                 prefill_s = 0.0 if number else timing.prefill * len(prefix) / prefilled
                 share = Timing(prefill=prefill_s, generate=timing.generate / len(batch))
                 reply = as_reply(binding, turn.request, turn.is_thinking, completion, len(prefix) + len(turn.token_ids))
-                reply = replace(reply, warnings=_far_positions(binding, turn))
+                read = np.concatenate([prefix.token_ids.numpy(), np.array(turn.token_ids, np.int64)])
+                details = transcript(tokenizer, read, [tokenizer.convert_tokens_to_ids(binding.placeholder)])
+                reply = replace(reply, warnings=_far_positions(binding, turn), details=details)
                 replies.append(replace(reply, timing=share, visual_tokens=prefix.visual_tokens))
         return replies
 

@@ -10,6 +10,7 @@ from vlmx.backends.device import out_of_memory_as_item_error, timed
 from vlmx.backends.local.model import Placement
 from vlmx.backends.stages.controls import Shown
 from vlmx.backends.stages.model import Decoding, Reply, Request
+from vlmx.backends.transcript import transcript
 from vlmx.core.records import Timing, Visual
 from vlmx.store.disk import content_key
 
@@ -60,9 +61,11 @@ class StockGenerator:
             tolerances[request.visual_key] = _tolerance(binding, inputs, logits[0], self._placement.is_quantised)
         self._placement.files.require_unchanged()
         done = chat.Completion(new_ids, logits[0].cpu().numpy())
-        placeholders = [getattr(binding.model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
-        visual_tokens = sum(int((token_ids == token_id).sum()) for token_id in set(placeholders) - {None})
+        named = (getattr(binding.model.config, f"{kind}_token_id", None) for kind in ("image", "video"))
+        placeholders = {token_id for token_id in named if token_id is not None}
+        visual_tokens = sum(int((token_ids == token_id).sum()) for token_id in placeholders)
         reply = chat.as_reply(binding, request, chat.opens_thought(text), done, len(token_ids))
+        reply = replace(reply, details=transcript(binding.processor.tokenizer, token_ids.cpu().numpy(), placeholders))
         return replace(reply, timing=timing, visual_tokens=visual_tokens, tolerance=tolerances.get(request.visual_key))
 
     def _inputs(self, binding: Any, text: str, shown: Shown, visual: Visual | Shown) -> Any:

@@ -1,6 +1,7 @@
 """A request as the model's chat text, and generated tokens as a reply."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from vlmx.backends.local.model import InputFormat
 from vlmx.backends.mlx.loading import Loaded
 from vlmx.backends.stages.controls import frame_label
 from vlmx.backends.stages.model import Reply, Request
+from vlmx.backends.transcript import transcript
 from vlmx.core.errors import ItemError, UsageError
 
 _THOUGHT_OPENING = "<think>"
@@ -59,22 +61,35 @@ def require_finite(logits: NDArray[np.float32]) -> NDArray[np.float32]:
     return logits
 
 
+def placeholder_ids(loaded: Loaded) -> set[int]:
+    named = (
+        getattr(loaded.model.config, key, None) for key in ("image_token_id", "image_token_index", "video_token_id")
+    )
+    return {token_id for token_id in named if token_id is not None}
+
+
 def as_reply(
-    loaded: Loaded, request: Request, text: str, prompt_length: int, new_ids: list[int], logits: NDArray[np.float32]
+    loaded: Loaded,
+    request: Request,
+    text: str,
+    prompt_ids: NDArray[Any],
+    new_ids: list[int],
+    logits: NDArray[np.float32],
 ) -> Reply:
     """`text` is the chat text, and `logits` are the first new token's."""
-    counts = {"prompt_tokens": prompt_length, "completion_tokens": len(new_ids)}
-    first_logits = logits if request.wants_logits else None
+    counts = {"prompt_tokens": prompt_ids.size, "completion_tokens": len(new_ids)}
+    details = transcript(loaded.tokenizer, prompt_ids, placeholder_ids(loaded))
+    reply = partial(Reply, counts=counts, details=details, first_logits=logits if request.wants_logits else None)
     if request.labels:
         shifted = logits.astype(np.float64) - logits.max()
         logprobs = shifted - np.log(np.exp(shifted).sum())
         by_label = tuple(float(np.logaddexp.reduce(logprobs[_label_ids(loaded, label)])) for label in request.labels)
         best = request.labels[int(np.argmax(by_label))]
-        return Reply(text=best, option_logprobs=by_label, counts=counts, first_logits=first_logits)
+        return reply(text=best, option_logprobs=by_label)
     said = loaded.tokenizer.decode(new_ids, skip_special_tokens=True).strip()
     if _opens_thought(text):
         said = f"{_THOUGHT_OPENING}\n{said}"  # or a thought that was cut short would be read as the answer
-    return Reply(text=said, truncated=not loaded.is_stop(new_ids[-1]), counts=counts, first_logits=first_logits)
+    return reply(text=said, truncated=not loaded.is_stop(new_ids[-1]))
 
 
 def _visual_parts(loaded: Loaded, format: InputFormat, times_s: tuple[float, ...]) -> list[dict[str, Any]]:

@@ -95,5 +95,5 @@ class MlxGenerator:
         for layer in cache:
             layer.trim(layer.offset - len(prefix))
         prefill.cache = cache
-        reply = chat.as_reply(loaded, request, turn.text, len(prompt_ids), new_ids, first_logits)
+        reply = chat.as_reply(loaded, request, turn.text, prompt_ids, new_ids, first_logits)
         return replace(reply, timing=timing, visual_tokens=prefix.visual_tokens)

@@ -59,7 +59,7 @@ class MlxStockGenerator:
             new_ids, logits = _generate(loaded, inputs, request.max_tokens, rules)
         if request.wants_logits and request.visual_key not in tolerances:
             tolerances[request.visual_key] = _tolerance(loaded, inputs, logits, self._placement.device)
-        reply = chat.as_reply(loaded, request, text, length, new_ids, logits)
+        reply = chat.as_reply(loaded, request, text, np.array(inputs["input_ids"]), new_ids, logits)
         return replace(reply, timing=timing, visual_tokens=visual_tokens, tolerance=tolerances.get(request.visual_key))
 
     def _inputs(self, loaded: Loaded, text: str, shown: Shown) -> dict[str, Any]:
@@ -85,8 +85,7 @@ class MlxStockGenerator:
 
     def _visual_tokens(self, loaded: Loaded, inputs: Mapping[str, Any], shown: Shown) -> int | None:
         """None for a model that expands one placeholder a frame by itself."""
-        names = ("image_token_id", "image_token_index", "video_token_id")
-        placeholders = {getattr(loaded.model.config, name, None) for name in names} - {None}
+        placeholders = chat.placeholder_ids(loaded)
         count = sum(token_id in placeholders for token_id in inputs["input_ids"][0].tolist())
         if shown.frame_ids and all(inputs.get(name) is None for name in ("pixel_values", "pixel_values_videos")):
             raise UsageError(

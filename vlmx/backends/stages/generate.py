@@ -8,7 +8,7 @@ from vlmx.backends.stages.encode import Visuals, encode, in_turn
 from vlmx.backends.stages.model import Reply, Request, Setup
 from vlmx.backends.stages.prompt import is_stored
 from vlmx.backends.stages.records import Charges, Sight
-from vlmx.backends.stages.reduce import reduce
+from vlmx.backends.stages.reduce import reduce, with_kept
 
 _STORED_FIELDS = ("text", "truncated", "option_logprobs", "visual_tokens", "counts", "warnings", "details")
 
@@ -28,6 +28,8 @@ def generate(
     sound = {key: visual for key, visual in visuals.items() if not isinstance(visual, Exception)}
     for (heat, _), together in turns.items():
         for request, reply in requests[together[0]].generator.generate(together, sound, is_timed=heat is not None):
+            if isinstance(reply, Reply):
+                reply = with_kept(reply, requests[request], sound[request.visual_key])
             if isinstance(reply, Reply) and is_stored(request, requests[request]):
                 shared.store.put_json("answers", request.key, {name: getattr(reply, name) for name in _STORED_FIELDS})
             yield request, reply

@@ -20,7 +20,7 @@ from vlmx.core.settings import Settings
 from vlmx.core.tasks import Result, item_failure
 from vlmx.store.disk import Store, content_key
 
-_ANSWERS_VERSION = 3  # raise it when a change of ours alters replies
+_ANSWERS_VERSION = 4  # raise it when a change of ours alters replies
 
 
 def claimed(shared: Setup, plans: Sequence[Plan]) -> AbstractContextManager[None]:

@@ -1,13 +1,15 @@
 """Visuals in, the same with fewer tokens kept out, where the run has a reducer."""
 
+import base64
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from vlmx.backends.device import out_of_memory_as_item_error, timed
+from vlmx.backends.stages.controls import Shown
 from vlmx.backends.stages.encode import Visuals
-from vlmx.backends.stages.model import Request
+from vlmx.backends.stages.model import Reply, Request
 from vlmx.backends.stages.records import Sight
 from vlmx.core.errors import UsageError
 from vlmx.core.records import Timing, Visual
@@ -23,6 +25,15 @@ def reduce(requests: Mapping[Request, Sight], visuals: Visuals) -> Visuals:
             except Exception as error:
                 reduced[sight.key] = error
     return reduced
+
+
+def with_kept(reply: Reply, sight: Sight, visual: Visual | Shown) -> Reply:
+    """A reducer's choice, by frame like a plan. It goes with the reply, since a stored one is not reduced again."""
+    if sight.reducer is None or not isinstance(visual, Visual) or (encoder := sight.clip.setup.encoder) is None:
+        return reply
+    kept = np.repeat(visual.kept, encoder.frames_per_step, axis=0)[: len(sight.clip.shown.frame_ids)]
+    noted = {"shape": list(kept.shape), "bits": base64.b64encode(np.packbits(kept).tobytes()).decode()}
+    return replace(reply, details={**reply.details, "kept_tokens": noted})
 
 
 def _kept(sight: Sight, reducer: Reducer, visual: Visual) -> np.ndarray:

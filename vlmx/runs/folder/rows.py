@@ -71,10 +71,18 @@ def item_fields(item: Item) -> dict[str, Any]:
 def fresh_blocks(row: Row) -> NDArray[np.bool_] | None:
     """The row's plan as [frames, block rows, block columns], true where fresh."""
     plan = row.get("plan")
-    if plan is None:
-        return None
-    bits = np.frombuffer(base64.b64decode(plan["fresh_bits"]), dtype=np.uint8)
-    return np.unpackbits(bits, count=int(np.prod(plan["shape"]))).reshape(plan["shape"]).astype(bool)
+    return None if plan is None else _unpacked(plan["fresh_bits"], plan["shape"])
+
+
+def kept_blocks(row: Row) -> NDArray[np.bool_] | None:
+    """What the run's reducer kept, in the same form. None if it has none, or the row does not say."""
+    kept = row["details"].get("kept_tokens")
+    return None if kept is None else _unpacked(kept["bits"], kept["shape"])
+
+
+def _unpacked(text: str, shape: list[int]) -> NDArray[np.bool_]:
+    bits = np.frombuffer(base64.b64decode(text), dtype=np.uint8)
+    return np.unpackbits(bits, count=int(np.prod(shape))).reshape(shape).astype(bool)
 
 
 def _arm(prediction: Prediction | None) -> dict[str, Any] | None:
