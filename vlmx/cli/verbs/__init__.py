@@ -14,6 +14,7 @@ VERBS = {
     "compare": "Paired comparison of runs",
     "select": "Choose a policy from a dev sweep",
     "report": "Write the HTML report and the figures",
+    "show": "Everything that the model got and said for one item",
     "rescore": "Score runs again, without the model",
     "export": "Write a leaderboard submission",
     "merge": "Join shards into one run a cell",

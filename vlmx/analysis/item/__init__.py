@@ -1,0 +1,1 @@
+"""One item of a run: what the model got, and what it said."""

@@ -1,0 +1,169 @@
+"""From a row back to the frames that its model got, with the blocks that were reused or dropped."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlmx.core.errors import VideoError
+from vlmx.core.records import Box, Clip, Frame, Row
+from vlmx.runs.folder.files import Run
+from vlmx.runs.folder.footage import video_bytes, video_content
+from vlmx.runs.folder.rows import fresh_blocks, kept_blocks
+from vlmx.video.fit import Canvas
+
+REUSED_RGB, DROPPED_RGB = (0, 114, 255), (230, 80, 0)
+_OPACITY = 0.4
+_HATCH_EVERY_PX = 8
+_UNKNOWN_SIZE_PX = 512
+_PREPROCESSING = "backend.preprocessing."
+
+Read = Callable[..., list[Frame]]
+"""As `Decoder.frames_at`. It is given only hashable values, so that a caller can cache it or put it on a budget."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SeenFrame:
+    place: int
+    """From 0, in the order in which the model got them."""
+    time_s: float
+    pixels: NDArray[np.uint8]  # [height, width, 3], padding included
+    box: Box
+    reused: NDArray[np.bool_] | None  # [block rows, block columns], over the whole frame
+    dropped: NDArray[np.bool_] | None
+
+    def marked(self) -> NDArray[np.uint8]:
+        """Tinted, and hatched too, since footage may have the tint's own colour. Other pixels are untouched."""
+        pixels, (y, x) = self.pixels.copy(), np.ogrid[: self.pixels.shape[0], : self.pixels.shape[1]]
+        for blocks, colour, slant in ((self.reused, REUSED_RGB, y + x), (self.dropped, DROPPED_RGB, y - x)):
+            if blocks is not None:
+                inside = blocks[
+                    (2 * y + 1) * len(blocks) // (2 * y.size), (2 * x + 1) * blocks.shape[1] // (2 * x.size)
+                ]
+                pixels[inside] = (1 - _OPACITY) * self.pixels[inside] + _OPACITY * np.array(colour)
+                pixels[inside & (slant % _HATCH_EVERY_PX == 0)] = colour
+        return pixels
+
+
+@dataclass(frozen=True)
+class Seen:
+    frames: Sequence[SeenFrame] = ()
+    notes: tuple[str, ...] = ()
+    """Why there are no frames, or how they differ from the model's in more than the caller asked for."""
+
+
+def seen_frames(
+    run: Run,
+    row: Row,
+    read: Read,
+    *,
+    size_px: int | None = None,
+    max_frames: int | None = None,
+    places: Sequence[int] | None = None,
+) -> Seen:
+    """`size_px` bounds the longer side, `places` picks frames, and `max_frames` thins them evenly."""
+    times_s = frame_times_s(row)
+    if not times_s:
+        return Seen(notes=(_why_none(run, row),))
+    if fault := _video_fault(row):
+        return Seen(notes=(fault,))
+    chosen = list(range(len(times_s)) if places is None else places)
+    if max_frames is not None and len(chosen) > max_frames:
+        chosen = [chosen[at] for at in np.linspace(0, len(chosen) - 1, max_frames).round().astype(int)]
+    clip, canvas = Clip(Path(row["video"]), folder_fps=row["folder_fps"]), _canvas(run, row)
+    try:
+        frames = read(clip, tuple(times_s[at] for at in chosen), _within(canvas, size_px), fit="inside")
+    except VideoError as error:
+        return Seen(notes=(str(error),))
+    reused, dropped = marks(run, row)
+    seen = [
+        SeenFrame(
+            place=at,
+            time_s=times_s[at],
+            pixels=frame.pixels,
+            box=frame.box,
+            reused=None if reused is None else reused[at],
+            dropped=None if dropped is None else dropped[at],
+        )
+        for at, frame in zip(chosen, frames, strict=True)
+    ]
+    return Seen(seen, tuple(_caveats(run, row, is_sized=canvas is not None)))
+
+
+def frame_times_s(row: Row) -> list[float]:
+    """A retriever lists none, but its row has a sample of those that it scored, or at least its moments."""
+    if row["frame_times_s"] or "frames_searched" not in row["details"]:
+        return list(row["frame_times_s"])
+    return list(row.get("prompt_times_s") or (sum(ends_s) / 2 for ends_s in row["details"].get("moments_s", ())))
+
+
+def frame_size(run: Run, row: Row) -> tuple[int, int]:
+    """Height and width, or their bound where the row has no shape."""
+    canvas = _within(_canvas(run, row), None)
+    return (canvas.height, canvas.width) if isinstance(canvas, Canvas) else (canvas, canvas)
+
+
+def marks(run: Run, row: Row) -> tuple[NDArray[np.bool_] | None, NDArray[np.bool_] | None]:
+    """The reused blocks and the dropped ones, as [frames, block rows, block columns]. No block is both."""
+    fresh, kept = fresh_blocks(row), kept_blocks(row)
+    if fresh is not None and run.record.cache_mode == "pruned":
+        return None, ~fresh
+    if kept is None:
+        return None if fresh is None else ~fresh, None
+    return None if fresh is None else ~fresh & kept, ~kept
+
+
+def _canvas(run: Run, row: Row) -> Canvas | int | None:
+    """A number bounds the longer side. Rows of vlmx 0.1 have no shape, but its runs had one size each."""
+    settings = run.record.settings
+    if shape := row.get("frame_shape"):
+        return Canvas(shape[1], shape[0], stretch=settings.get("fit") == "native", crop=settings.get("fit") == "crop")
+    if size := settings.get(f"{_PREPROCESSING}frame_size"):
+        return Canvas(size, size) if "letterbox" in settings.get(f"{_PREPROCESSING}resize", "") else int(size)
+    return None
+
+
+def _within(canvas: Canvas | int | None, size_px: int | None) -> Canvas | int:
+    if not isinstance(canvas, Canvas):
+        own_px = canvas or _UNKNOWN_SIZE_PX
+        return min(own_px, size_px or own_px)
+    scale = min(1.0, size_px / max(canvas.width, canvas.height)) if size_px else 1.0
+    return replace(canvas, width=max(1, round(canvas.width * scale)), height=max(1, round(canvas.height * scale)))
+
+
+def _why_none(run: Run, row: Row) -> str:
+    if run.record.is_imported:
+        return "An imported run does not say which frames its model got."
+    if run.record.settings.get("control") == "blind":
+        return "Under control=blind the model got no frames."
+    return "The item failed, so its row lists no frames." if row["error"] else "The row lists no frames."
+
+
+def _video_fault(row: Row) -> str | None:
+    path = Path(row["video"])
+    if (size := video_bytes(path)) is None:
+        remedy = "Put the video back there" if path.is_absolute() else "Go to the folder that the run was started in"
+        return f"{path} is missing. {remedy} to see its frames."
+    content = video_content(path, row) if "video_digest" in row and size == row["video_bytes"] else {}
+    if row.get("video_bytes") not in (None, size) or (content and content["video_digest"] != row["video_digest"]):
+        return f"{path} has changed since the run, so its frames are not those that the model got."
+    return None
+
+
+def _caveats(run: Run, row: Row, *, is_sized: bool) -> Iterator[str]:
+    settings = run.record.settings
+    if "frames_searched" in row["details"] and not is_sized:
+        searched = row["details"]["frames_searched"]
+        yield f"These come from the {searched:,} frames that the retriever scored, before its encoder sized them."
+    elif not is_sized:
+        yield "The backend or its server read the video itself. These are the frames at its times, sized by vlmx."
+    elif quality := settings.get(f"{_PREPROCESSING}jpeg_quality"):
+        yield f"The frames were sent as JPEG of quality {quality}."
+    elif settings.get(f"{_PREPROCESSING}block_px") == 1:
+        yield "The model's own processor was given these frames, and may have resized or tiled them."
+    if settings.get("reducer._target_") and kept_blocks(row) is None:
+        yield "What the reducer dropped is not marked: this row does not record it."
+    if "video_digest" not in row:
+        yield "The row holds no digest of its video, so a change to it since the run may go unseen."
