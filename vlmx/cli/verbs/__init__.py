@@ -15,6 +15,7 @@ VERBS = {
     "select": "Choose a policy from a dev sweep",
     "report": "Write the HTML report and the figures",
     "show": "Everything that the model got and said for one item",
+    "table": "Models by benchmarks, as CSV, Markdown or LaTeX",
     "rescore": "Score runs again, without the model",
     "export": "Write a leaderboard submission",
     "merge": "Join shards into one run a cell",
