@@ -189,7 +189,7 @@ def test_runs_print_what_they_share_once_and_get_a_picture_for_each_view(call, t
         one_item(tmp_path, Keeper(), f"sweep/{name}", **settings)
     one_item(tmp_path, Keeper(), "sweep/d", row={"id": "other"})
     out = call("show", "runs=sweep", "item=q", "output=seen.png").out
-    shared, *own = out.split("=== custom")
+    shared, *own = out.split("\n=== ")
     assert "--- Prompt ---" in shared and out.count("--- Prompt ---") == 1 and "Frames" not in shared
     assert [("Think." in text, "Read as: A. red (wrong)" in text) for text in own] == [(0, 1), (0, 1), (1, 1)]
     assert "No row for this item in sweep/d." in out

@@ -34,6 +34,6 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
 def nearest_ids(typed: str, known: Collection[str]) -> str:
     """A sentence naming a few ids. Those that hold the typed one come first, since people leave out a prefix."""
     holding = sorted((each for each in known if typed.casefold() in each.casefold()), key=len)
-    close = holding[:_IDS_OFFERED] or difflib.get_close_matches(typed, known, n=_IDS_OFFERED)
+    close = holding[:_IDS_OFFERED] or nearest(typed, known)
     listed = ", ".join(map(repr, close or list(known)[:_IDS_OFFERED]))
     return f" {'The nearest ids are' if close else 'The first ids are'} {listed}." if known else ""

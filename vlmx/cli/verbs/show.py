@@ -16,6 +16,7 @@ from vlmx.core.errors import UsageError
 from vlmx.core.records import Row
 from vlmx.runs.folder.files import Run
 from vlmx.runs.folder.finding import find_runs
+from vlmx.runs.folder.names import distinctly_named
 from vlmx.runs.folder.sweep import cell_folder_name
 from vlmx.video.decoder import Decoder
 
@@ -30,7 +31,7 @@ def main(
         raise UsageError(f"output={output} is no PNG file. End it in .png.")
     if frames == ():
         raise UsageError("frames is empty. Name a frame, or leave it out to draw them all.")
-    given = find_runs(runs)
+    given = distinctly_named(find_runs(runs))
     found = rows_of_item(given, item)
     if counts := [count for _, row in found if (count := len(frame_times_s(row)))]:
         for place in frames or ():
@@ -52,7 +53,7 @@ def _print_text(found: _Found) -> None:
         own = []
         for fact in (fact for fact in facts if fact not in shared):
             first = first_with.setdefault(fact, run)
-            own.append(Fact(fact.label, f"as in {first.path}") if fact.is_verbatim and first is not run else fact)
+            own.append(Fact(fact.label, f"as in {first.record.name}") if fact.is_verbatim and first is not run else fact)
         _print_facts([*own, *result_facts(run, row)])
 
 
@@ -96,6 +97,5 @@ def _path(run: Run, row: Row, output: Path | None, earlier: int) -> Path:
 
 
 def _names(runs: Sequence[Run]) -> str:
-    """Folders, since names may repeat."""
     more = f" and {len(runs) - _NAMES_LISTED} more" * (len(runs) > _NAMES_LISTED)
     return ", ".join(plain(run.path) for run in runs[:_NAMES_LISTED]) + more

@@ -66,13 +66,13 @@ def holdout_notes(records: Sequence[RunRecord], others: Sequence[RunRecord] = ()
     for wanted in dict.fromkeys(manifest["digest"] for record, manifest in uses if record in records):
         same = [(record, manifest) for record, manifest in uses if manifest["digest"] == wanted]
         ledgers = {manifest["ledger"]: manifest for _, manifest in same}
-        recorded = set().union(*map(_recorded_uses, ledgers.values()))
+        recorded = set().union(*map(recorded_uses, ledgers.values()))
         known = recorded | {use_key(record) for record, _ in same}
         doubt = "" if known == recorded else " or more (its ledger is missing or incomplete)"
         yield f"The holdout {same[0][1]['name']} has been used {len(known)} time(s){doubt}."
 
 
-def _recorded_uses(manifest: Mapping[str, Any]) -> set[str]:
+def recorded_uses(manifest: Mapping[str, Any]) -> set[str]:
     """The `use_key`s that the ledger holds for this holdout. Empty where the ledger is out of reach."""
     return {line["use"] for line in _lines(manifest)}
 
