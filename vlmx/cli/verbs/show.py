@@ -53,7 +53,8 @@ def _print_text(found: _Found) -> None:
         own = []
         for fact in (fact for fact in facts if fact not in shared):
             first = first_with.setdefault(fact, run)
-            own.append(Fact(fact.label, f"as in {first.record.name}") if fact.is_verbatim and first is not run else fact)
+            is_repeat = fact.is_verbatim and first is not run
+            own.append(Fact(fact.label, f"as in {first.record.name}") if is_repeat else fact)
         _print_facts([*own, *result_facts(run, row)])
 
 
