@@ -10,6 +10,7 @@ from tests.runs.test_selection import PAIRED, ids, item
 from tests.support.small_runs import ANYWHERE, FrameReader, frame_reader_overrides, rows_of, write_table
 from tests.support.videos import make_video
 from vlmx.backends.local.backend import LocalModel
+from vlmx.cli.cells import name_for
 from vlmx.core.selection import Manifest
 from vlmx.runs.folder.holdout import recorded_uses, use_key
 
@@ -95,3 +96,8 @@ def test_a_run_and_some_of_its_items_are_one_look_at_a_holdout(tmp_path, monkeyp
     assert len(keys := set(map(use_key, records))) == 1 and recorded_uses(records[0].manifest) == keys
     assert len(recorded_uses(run("v0q0", frame_count=3).manifest)) == 2
     assert len(recorded_uses(run(None, edit=lambda row: row | {"question": "Another?"}).manifest)) == 3
+
+
+def test_a_long_list_gives_a_short_name_of_its_own():
+    names = {name_for([f"item_ids={list(range(count))}"]) for count in (300, 301)}
+    assert len(names) == 2 and max(map(len, names)) < 30 and name_for(["item_ids=[a,b]"]) == "item_ids=[a,b]"

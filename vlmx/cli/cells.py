@@ -16,8 +16,10 @@ from vlmx.cli.config import key_declarations, resolved
 from vlmx.core.declared import Effect
 from vlmx.core.errors import UsageError
 from vlmx.core.secrets import without_secrets
+from vlmx.core.values import digest
 from vlmx.runs.folder.sweep import cell_folder_name
 
+_LONGEST_IDS = 60
 # A pass has one model, one set of decoders and one store.
 _OF_A_PASS = ("model", "shard", "feature_replay", "feature_cache_dir", "feature_cache_max_gb", "decode_timeout_s")
 
@@ -112,4 +114,7 @@ def _or_none(config: DictConfig) -> dict[str, Any] | None:
 
 def _by_key(overrides: Sequence[str]) -> dict[str, str]:
     pairs = (without_secrets(override).lstrip("+").partition("=") for override in overrides)
-    return {key: re.sub(r"^'([^']*)'$", r"\1", value) for key, _, value in pairs}
+    values = {key: re.sub(r"^'([^']*)'$", r"\1", value) for key, _, value in pairs}
+    if len(ids := values.get("item_ids", "")) > _LONGEST_IDS or "/" in ids:  # a name cuts paths, which these are not
+        values["item_ids"] = f"list-{digest([ids])[:6]}"
+    return values

@@ -101,4 +101,6 @@ def _coverage(side: Side) -> str:
 
 
 def _value(value: object) -> str:
+    if isinstance(value, list) and len(value) > _IDS_SHOWN:
+        return f"a list of {len(value):,}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
