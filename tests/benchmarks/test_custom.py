@@ -113,6 +113,12 @@ def test_text_that_is_unlike_prose_is_read_rightly(load, caplog, text, encoding)
     assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
 
 
+@pytest.mark.parametrize("title", ["°C µm ± ½", "£5 €6 ¥7", "→ ★ ✓"])
+def test_utf_8_that_opens_with_symbols_is_read_as_utf_8(load, caplog, title):
+    content = f"{title}\nvideo,question,A,B,answer\nv,{title}?,x,y,A\n".encode()
+    assert load(content).items()[0].question == f"{title}?" and "Windows-1252" not in caplog.text
+
+
 def test_bytes_that_are_no_text_are_refused(load):
     with pytest.raises(UsageError, match=r"is not text in UTF-8.*benchmark\.encoding="):
         load(b"video,question\n\x81\x8d").items()

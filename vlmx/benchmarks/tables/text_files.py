@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from charset_normalizer import from_bytes
@@ -45,6 +46,9 @@ def read_text(path: Path, max_bytes: int, encoding: str | None = None, encoding_
 
 
 def _decoded(data: bytes, path: Path, advice: str) -> str:
+    if b"\0" not in data:  # UTF-16 with no mark is often valid UTF-8 too, but for its zeros
+        with suppress(UnicodeDecodeError):
+            return data.decode()
     # The library ranks readings by how much they look like prose, which rows of prices and units do not. So none is
     # refused for its looks, and only the first characters, mostly a header, are ranked. All must decode.
     match = from_bytes(
