@@ -71,3 +71,12 @@ def test_a_fingerprint_is_read_once_yet_notices_a_disguised_edit(tmp_path, monke
         path.write_bytes(bytes(500) + b"x" + bytes(499))
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert fingerprints.fingerprint(path, store) != first
+
+
+def test_another_thread_may_flush_while_one_holds_a_claim(tmp_path):
+    store = Store(tmp_path)
+    for key in KEYS[:2]:
+        store.put_behind("a", key, lambda: b"value")
+    with store.claimed("clips", KEYS[:1]):
+        store.flush()
+    assert [store.get("a", key) for key in KEYS[:2]] == [b"value"] * 2

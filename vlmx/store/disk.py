@@ -45,7 +45,7 @@ class Store:
         self._scan_lock = threading.Lock()
         self._has_warned = False
         self._writer = ThreadPoolExecutor(1, THREAD_NAME)
-        self._behind: list[Future[None]] = []
+        self._behind: set[Future[None]] = set()
 
     @classmethod
     def for_run(cls, settings: Settings) -> "Store":
@@ -97,11 +97,10 @@ class Store:
 
     def put_behind(self, kind: str, key: str, value: Callable[[], bytes]) -> None:
         """`put` on another thread, within `claimed`."""
-        self._behind.append(self._writer.submit(lambda: self.put(kind, key, value())))
+        self._behind.add(self._writer.submit(lambda: self.put(kind, key, value())))
 
     def flush(self) -> None:
-        while self._behind:
-            self._behind.pop(0).result()
+        self._wait_for(self._behind.copy())
 
     def get_json(self, kind: str, key: str) -> Any:
         value = self.get(kind, key)
@@ -123,26 +122,29 @@ class Store:
             np.savez(buffer, allow_pickle=False, **arrays)
             self.put(kind, key, zstandard.compress(buffer.getbuffer(), level=1))
 
-    @contextmanager
-    def computing(self, kind: str, key: str) -> Iterator[None]:
+    def computing(self, kind: str, key: str) -> ExitStack:
         """Make other processes wait rather than repeat this work. Look for the entry again once inside.
 
         Keys share 4,096 locks a kind, so never hold two of one kind.
         """
-        with self._locks(kind, [key]):
-            yield
+        return self._locks(kind, [key])
 
     @contextmanager
     def claimed(self, kind: str, keys: Iterable[str]) -> Iterator[None]:
         """`computing` for several keys, which lasts until what was put behind has been written."""
-        locks, earlier = self._locks(kind, keys), len(self._behind)
+        locks, earlier = self._locks(kind, keys), self._behind.copy()
         try:
             yield
         finally:
             if self.root is not None:
-                self._behind.append(self._writer.submit(locks.close))
-        for _ in range(earlier):  # a slow disk holds the run back rather than fill the memory
-            self._behind.pop(0).result()
+                self._behind.add(self._writer.submit(locks.close))
+        self._wait_for(earlier)  # a slow disk holds the run back rather than fill the memory
+
+    def _wait_for(self, writes: Iterable[Future[None]]) -> None:
+        """The hybrid's threads share a store, so another may be waiting for the same writes."""
+        for write in writes:
+            write.result()
+            self._behind.discard(write)
 
     def _locks(self, kind: str, keys: Iterable[str]) -> ExitStack:
         with ExitStack() as stack:
