@@ -1,5 +1,7 @@
 """`model=hf` against each model's stock call."""
 
+import json
+
 import av
 import numpy as np
 import pytest
@@ -92,3 +94,12 @@ def test_controls_fits_and_draws_apply(tiny_model, tmp_path, clip, settings):
         QUESTIONS[0]
     ]
     assert outcome.error is None and (outcome.prediction.visual_tokens == 0) == ("control" in settings)
+
+
+def test_a_sweep_mixes_cells_that_hand_over_frames_and_features(tiny_model, tmp_path, clip, call):
+    row = {"video": "clip.mp4", "question": "Why?", "options": ["x", "y"], "answer": "B"}
+    (tmp_path / "items.json").write_text(json.dumps([row]))
+    fixed = ["benchmark=custom", "benchmark.path=items.json", "logger=none", "allow_dirty=true", "max_tokens=1"]
+    call("-m", *fixed, "model=hf", f"model.name={tiny_model('gemma3')}", "fit=native,letterbox", "output_dir=sweep")
+    cells = [vlmx.load_run(cell) for cell in tmp_path.glob("sweep/fit*")]
+    assert [row["error"] for cell in cells for row in cell.rows()] == [None, None]

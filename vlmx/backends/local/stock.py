@@ -30,7 +30,7 @@ class StockGenerator:
     def __init__(self, placement: Placement, grid: Mapping[str, Any] | None = None) -> None:
         """`grid` says how a generic model takes features, if it is to be given any."""
         self._placement, self._grid = placement, grid or {}
-        self.key = content_key("stock", placement.key, asdict(placement.format))
+        self.key = content_key("stock", placement.key, asdict(placement.format), self._grid)
 
     def generate(
         self, requests: Sequence[Request], visuals: Mapping[str, Visual | Shown], *, is_timed: bool

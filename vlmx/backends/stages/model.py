@@ -97,7 +97,7 @@ class Reply:
 
 class Generator(Protocol):
     key: str
-    """All that can change a reply but the request and the frames."""
+    """All that can change a reply but the request and the frames. Of cells with one key, one's generator serves all."""
     is_replayable: bool
     """False where `key` cannot vouch for the weights, as with a server, so that nothing is stored."""
 
