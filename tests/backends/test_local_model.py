@@ -137,6 +137,14 @@ def test_broken_weights_are_refused(tiny_model, tmp_path, clip, fault, message):
         ask(vlmx.LocalModel(str(file.parent)), clip, tmp_path, frame_size=64)
 
 
+def test_a_template_that_always_thinks_is_refused_even_where_the_reply_is_begun(tiny_model, tmp_path, clip):
+    template = shutil.copytree(tiny_model("qwen3_vl"), tmp_path / "weights") / "chat_template.jinja"
+    template.write_text(template.read_text().replace("enable_thinking is false", "false"))
+    model = vlmx.LocalModel(str(template.parent))
+    with pytest.raises(vlmx.UsageError, match="always thinks"):
+        ask(model, clip, tmp_path, frame_size=64, prompt=lambda text: vlmx.Prompt(text, reply_prefix="Best option:("))
+
+
 def test_a_reply_ends_with_the_turn_even_if_the_config_lists_another_end(tiny_model, tmp_path, clip):
     folder = shutil.copytree(tiny_model("qwen3_5"), tmp_path / "weights")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 0}))

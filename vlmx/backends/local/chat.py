@@ -1,20 +1,18 @@
 """A request as tokens, cut after the last visual one, and generated tokens as a reply."""
 
-import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vlmx.backends.dialogue import check_context, check_placeholders, check_thinking, label_ids, reply_of
+from vlmx.backends.dialogue import opens_thought as opens_thought
 from vlmx.backends.local.families.binding import Binding, StockBinding
 from vlmx.backends.stages.controls import Shown
 from vlmx.backends.stages.model import Reply, Request
-from vlmx.core.errors import ItemError, UsageError
+from vlmx.core.errors import ItemError
 from vlmx.core.records import Visual
-
-_THOUGHT_OPENING = "<think>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,69 +72,33 @@ class Tokeniser:
             token_ids = self._tokenizer(rest, add_special_tokens=False)["input_ids"]
         check_length(binding, len(prefix) + len(token_ids), request)
         for label in request.labels:
-            _label_ids(self._tokenizer, label)
+            label_ids(self._tokenizer, label)
         return Turn(request, prefix, token_ids, opens_thought(text))
 
     def _prefix(self, text: str, shown: Shown, visual: Visual) -> Prefix:
         token_ids = torch.tensor(self._tokenizer(text)["input_ids"])
         positions = self._binding.positions(token_ids, shown)
         is_visual = token_ids == self._tokenizer.convert_tokens_to_ids(self._binding.placeholder)
-        if int(is_visual.sum()) != visual.kept.size:
-            raise UsageError(
-                f"This model's prompt has room for {int(is_visual.sum())} visual tokens, and its tower gives "
-                f"{visual.kept.size}. Check that its processor and chat template belong to its weights."
-            )
+        check_placeholders(int(is_visual.sum()), visual.kept.size)
         is_kept = torch.ones_like(is_visual).masked_scatter(is_visual, torch.from_numpy(visual.kept.ravel()))
         return Prefix(token_ids[is_kept], positions[..., is_kept], is_visual[is_kept], visual, int(positions.max()) + 1)
 
 
 def chat_text(binding: StockBinding, request: Request) -> str:
-    text = binding.chat_text(request.prompt, request.shown)
-    if opens_thought(text) and not binding.format.thinking:
-        raise UsageError("This model's chat template always thinks. Set model.thinking=true, or use its Instruct twin.")
-    if binding.format.thinking and request.prompt.reply_prefix:
-        raise UsageError(
-            "This protocol begins the model's reply, which leaves no room for model.thinking=true. "
-            "Turn thinking off, or choose another benchmark.protocol."
-        )
+    text, begun = binding.chat_text(request.prompt, request.shown), request.prompt.reply_prefix
+    check_thinking(thinking=binding.format.thinking, templated=text.removesuffix(begun), reply_prefix=begun)
     return text
 
 
 def as_reply(binding: StockBinding, request: Request, is_thinking: bool, done: Completion, prompt_length: int) -> Reply:
-    tokenizer, logits = binding.processor.tokenizer, done.first_logits if request.wants_logits else None
-    counts = {"prompt_tokens": prompt_length, "completion_tokens": len(done.token_ids)}
-    if request.labels:
-        logprobs = torch.from_numpy(done.first_logits).log_softmax(-1)
-        by_option = tuple(float(logprobs[_label_ids(tokenizer, label)].logsumexp(0)) for label in request.labels)
-        best = request.labels[int(np.argmax(by_option))]
-        return Reply(text=best, option_logprobs=by_option, counts=counts, first_logits=logits)
-    text = tokenizer.decode(done.token_ids, skip_special_tokens=True).strip()
-    if is_thinking:
-        text = f"{_THOUGHT_OPENING}\n{text}"  # or a thought that was cut short would be read as the answer
-    return Reply(text=text, truncated=done.token_ids[-1] not in binding.stop_ids, counts=counts, first_logits=logits)
-
-
-def opens_thought(chat_text: str) -> bool:
-    return chat_text.rstrip().endswith(_THOUGHT_OPENING)
+    tokenizer, new_ids, logits = binding.processor.tokenizer, done.token_ids, done.first_logits
+    stopped = new_ids[-1] in binding.stop_ids
+    return reply_of(tokenizer, request, prompt_length, new_ids, logits, is_thinking=is_thinking, has_stopped=stopped)
 
 
 def check_length(binding: StockBinding, prompt_length: int, request: Request) -> None:
-    limit = getattr(binding.model.config.get_text_config(), "max_position_embeddings", math.inf)
-    if prompt_length + request.max_tokens > limit:
-        raise ItemError(
-            f"The prompt's {prompt_length} tokens and {request.max_tokens} of reply pass the model's context of "
-            f"{limit}. Take fewer or smaller frames, or lower max_tokens."
-        )
+    check_context(binding.model.config.get_text_config(), prompt_length, request)
 
 
 def not_finite() -> ItemError:
     return ItemError("The model's logits are not finite, as after an overflow. Use model.dtype=bfloat16 or float32.")
-
-
-def _label_ids(tokenizer: Any, label: str) -> list[int]:
-    """The tokens that begin a reply with this label: templates differ in whether a space comes first."""
-    spellings = (tokenizer.encode(spelling, add_special_tokens=False) for spelling in (label, f" {label}"))
-    ids = sorted({tokens[0] for tokens in spellings if len(tokens) == 1})
-    if not ids:
-        raise ItemError(f"Option {label} is not one token for this model. Use answer_mode=generation.")
-    return ids

@@ -7,10 +7,10 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from vlmx.backends.dialogue import check_placeholders
 from vlmx.backends.local.model import InputFormat
 from vlmx.backends.mlx.loading import Loaded
 from vlmx.backends.stages.controls import Shown
-from vlmx.core.errors import UsageError
 from vlmx.core.records import Visual
 
 TOKENS_A_PASS = 1024
@@ -63,11 +63,7 @@ def lay_out(loaded: Loaded, format: InputFormat, head: str, shown: Shown, visual
         return Span.of_words([], 0)
     token_ids = np.array(loaded.tokenizer(head)["input_ids"])
     is_visual = token_ids == loaded.tokenizer.convert_tokens_to_ids(_placeholder(loaded, format))
-    if is_visual.sum() != visual.kept.size:
-        raise UsageError(
-            f"This model's prompt has room for {is_visual.sum()} visual tokens, and its tower gives "
-            f"{visual.kept.size}. Check that its processor and chat template belong to its weights."
-        )
+    check_placeholders(int(is_visual.sum()), visual.kept.size)
     positions, _ = loaded.model.language_model.get_rope_index(
         mx.array(token_ids)[None], **_grids(loaded, format, shown)
     )

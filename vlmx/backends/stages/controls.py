@@ -103,8 +103,3 @@ def clip_rng(clip: Clip, seed: int) -> np.random.Generator:
 
 def clip_seed(clip: Clip, seed: int) -> int:
     return int(content_key(seed, clip.draw_name or clip.path.name, clip.start_s, clip.end_s), 16)
-
-
-def frame_label(time_s: float) -> str:
-    """Put before a separate image, which has no timestamp of its own, when the answer is a time."""
-    return f"Frame at {time_s:.1f} seconds: "

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from vlmx.backends.dialogue import THOUGHT_OPENING, check_thinking, spellings
 from vlmx.backends.stages.model import Decoding, Reply
 from vlmx.backends.vllm.connection import Connection, Json
 from vlmx.core.errors import ItemError, UsageError
 from vlmx.core.records import Prompt, Timing
 
 LABELS = string.ascii_uppercase
-THOUGHT_OPENING, _THOUGHT_CLOSING = "<think>", "</think>"
+_THOUGHT_CLOSING = "</think>"
 UNLISTED_LOGPROB = -9999.0  # the API's own value for a token too unlikely to list
 _TOP_LOGPROBS = 20  # the most that servers give
 
@@ -78,7 +79,12 @@ class Chat:
         if self.thinking is not None:
             body["chat_template_kwargs"] = {"enable_thinking": self.thinking}
         if prompt.reply_prefix:
-            self._require_continuable()
+            if not self.is_vllm:
+                raise UsageError(
+                    "This protocol begins the model's reply, and only vLLM is known to continue one, with model=vllm. "
+                    "Choose another benchmark.protocol."
+                )
+            check_thinking(thinking=self.thinking, reply_prefix=prompt.reply_prefix)
             messages.append({"role": "assistant", "content": prompt.reply_prefix})
             body |= {"continue_final_message": True, "add_generation_prompt": False}
         if labels:
@@ -88,18 +94,6 @@ class Chat:
                 raise ItemError(f"Option {unspelled[0]} is not one token for this model. Use answer_mode=generation.")
             body["logprob_token_ids"] = [token_id for label in labels for token_id in self.label_ids[label]]
         return body
-
-    def _require_continuable(self) -> None:
-        if not self.is_vllm:
-            raise UsageError(
-                "This protocol begins the model's reply, and only vLLM is known to continue one, with model=vllm. "
-                "Choose another benchmark.protocol."
-            )
-        if self.thinking:
-            raise UsageError(
-                "This protocol begins the model's reply, which leaves no room for model.thinking=true. "
-                "Turn thinking off, or choose another benchmark.protocol."
-            )
 
     def _read(self, completion: Json, timing: Timing, labels: Sequence[str]) -> Response:
         choice = completion["choices"][0]
@@ -132,11 +126,6 @@ class Chat:
         if THOUGHT_OPENING not in content and (_THOUGHT_CLOSING in content or (self.thinking and is_cut)):
             return f"{THOUGHT_OPENING}\n{content}"
         return content
-
-
-def spellings(label: str) -> tuple[str, str]:
-    """Templates differ in whether a space comes first."""
-    return label, f" {label}"
 
 
 def _words_in(content: str | Sequence[Json] | None) -> str:

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from vlmx.backends.dialogue import labelled
 from vlmx.backends.local.sequences import visual_tokens
 from vlmx.backends.stages.controls import Shown
 from vlmx.backends.vllm.connection import Json
-from vlmx.backends.vllm.media import Media, as_frames, as_images, as_nothing, labelled
+from vlmx.backends.vllm.media import Media, as_frames, as_images, as_nothing
 from vlmx.backends.vllm.sizing import Sizing
 from vlmx.core.errors import VideoError
 from vlmx.core.records import Visual

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmx.backends.clips import ClipReader
-from vlmx.backends.stages.controls import Shown, frame_label
+from vlmx.backends.dialogue import labelled
+from vlmx.backends.stages.controls import Shown
 from vlmx.backends.vllm.connection import Json
 from vlmx.core.errors import UsageError, VideoError
 from vlmx.core.records import Clip, View
@@ -69,15 +70,6 @@ def as_images(shown: Shown, *, tell_times: bool, lossless: bool = False) -> Medi
     pictures, kind = (_picture(frame, lossless) for frame in shown.pixels or ()), "png" if lossless else "jpeg"
     parts = [_part("image_url", f"data:image/{kind};base64,{picture}", content_key(picture)) for picture in pictures]
     return replace(as_nothing(shown), parts=labelled(parts, shown.view, tell_times=tell_times))
-
-
-def labelled(pictures: Sequence[Json], view: View, *, tell_times: bool) -> list[Json]:
-    parts: list[Json] = []
-    for picture, time_s in zip(pictures, view.frame_times_s, strict=True):
-        if tell_times:
-            parts.append({"type": "text", "text": frame_label(time_s)})
-        parts.append(picture)
-    return parts
 
 
 def as_nothing(shown: Shown) -> Media:

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from vlmx.backends.dialogue import check_thinking, opens_thought, spellings
 from vlmx.backends.stages.controls import Numbering, Shown
-from vlmx.backends.vllm.chat import LABELS, THOUGHT_OPENING, Chat, spellings
+from vlmx.backends.vllm.chat import LABELS, Chat
 from vlmx.backends.vllm.connection import Connection, Json
 from vlmx.backends.vllm.failures import NO_LOCAL_FILES, Cause, RequestFailed
 from vlmx.backends.vllm.media import (
@@ -187,10 +188,8 @@ def _examine_other(server: Server, media: Media) -> Server:
 
 
 def _require_thinking_as_asked(chat: Chat, media: Media, prompt_text: str) -> None:
-    opens_thought = prompt_text.rstrip().endswith(THOUGHT_OPENING)
-    if opens_thought and not chat.thinking:
-        raise UsageError("This model's chat template always thinks. Set model.thinking=true, or use its Instruct twin.")
-    if chat.thinking and not opens_thought:
+    check_thinking(thinking=chat.thinking, templated=prompt_text)
+    if chat.thinking and not opens_thought(prompt_text):
         without = _try(replace(chat, thinking=False), media.parts, media.options | {"return_token_ids": True})
         if chat.prompt_text(without.get("prompt_token_ids") or []) == prompt_text:
             raise UsageError(f"model.thinking=true, but {chat.model} has no thinking mode. Leave it off.")
@@ -222,8 +221,7 @@ def _with_labels(server: Server) -> Server:
         chat = replace(chat, label_ids={label: _token_ids(chat, label) for label in LABELS})
     else:
         notes += ("Options outside the server's 20 likeliest tokens get a logprob of -9999.",)
-    url = f"{chat.connection.base_url}/chat/completions"
-    completion = chat.connection.call(url, chat.request(_QUESTION, (), ("A", "B")))
+    completion = chat.complete(chat.request(_QUESTION, (), ("A", "B")))
     with suppress(LookupError, TypeError):
         if completion["choices"][0]["logprobs"]["content"][0]["top_logprobs"]:
             return replace(server, chat=chat, notes=notes)
@@ -245,8 +243,7 @@ def _test_card(transport: Transport | None, shape: tuple[int, int] = (_SIDE_PX, 
 
 
 def _try(chat: Chat, parts: Sequence[Json], options: Json) -> Json:
-    body = chat.request(_QUESTION, parts) | options | {"max_tokens": 1}
-    return chat.connection.call(f"{chat.connection.base_url}/chat/completions", body)
+    return chat.complete(chat.request(_QUESTION, parts) | options | {"max_tokens": 1})
 
 
 def _if_offered(connection: Connection, endpoint: str) -> Json | None:

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from transformers.video_utils import VideoMetadata
 
+from vlmx.backends.dialogue import messages, placeholders
 from vlmx.backends.local.model import InputFormat
 from vlmx.backends.local.sparse import Tower
 from vlmx.backends.normalising import Normaliser
-from vlmx.backends.stages.controls import Shown, frame_label
-from vlmx.core.errors import ItemError, UsageError
+from vlmx.backends.stages.controls import Shown
+from vlmx.core.errors import UsageError
 from vlmx.core.records import Prompt, View
 
 
@@ -41,18 +42,17 @@ class StockBinding:
         options = {"do_resize": False, "input_data_format": "channels_last"}
         return options | ({"do_sample_frames": False} if self.format.as_video else {})
 
-    def video_preamble(self, view: View) -> str:
-        return ""
+    def is_video_timed(self, view: View) -> bool:
+        """Whether the model gets these times from a video, with no words of ours."""
+        return True
 
     def chat_text(self, prompt: Prompt, shown: Shown) -> str:
         """The whole prompt, with one placeholder an image or video."""
-        for token in self.processor.all_special_multimodal_tokens:
-            if any(token in words for words in (prompt.text, prompt.system or "", prompt.reply_prefix)):
-                raise ItemError(f"The prompt holds {token}, which this model reads as a picture. Remove it.")
-        user = {"role": "user", "content": [*self._visual_parts(shown.view), _text_part(prompt.text)]}
-        system = [] if prompt.system is None else [{"role": "system", "content": [_text_part(prompt.system)]}]
+        format, is_timed = self.format, self.is_video_timed(shown.view)
+        parts = placeholders(shown.view, as_video=format.as_video, tell_times=format.tell_times, is_timed=is_timed)
+        chat = messages(prompt, parts, self.processor.all_special_multimodal_tokens)
         text: str = self.processor.apply_chat_template(
-            [*system, user], add_generation_prompt=True, enable_thinking=self.format.thinking
+            chat, add_generation_prompt=True, enable_thinking=format.thinking
         )
         return text + prompt.reply_prefix
 
@@ -75,17 +75,6 @@ class StockBinding:
         return VideoMetadata(
             total_num_frames=told.total, fps=told.fps, duration=shown.duration_s, frames_indices=numbers
         )
-
-    def _visual_parts(self, view: View) -> list[dict[str, str]]:
-        if self.format.as_video and view.frame_times_s:
-            preamble = self.video_preamble(view)
-            return [*([_text_part(preamble)] if preamble else []), {"type": "video"}]
-        parts = []
-        for time_s in view.frame_times_s:
-            if self.format.tell_times:
-                parts.append(_text_part(frame_label(time_s)))
-            parts.append({"type": "image"})
-        return parts
 
 
 class Binding(StockBinding, ABC):
@@ -145,7 +134,3 @@ class Binding(StockBinding, ABC):
             replacements = {"images_replacements": [processor.replace_image_token(layout, 0)] * len(shown.frame_ids)}
         (text,), _ = processor.get_text_with_replacements([text], **replacements)
         return text
-
-
-def _text_part(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}

@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
+from vlmx.backends.dialogue import is_even_from_zero
 from vlmx.backends.local.families.binding import Binding
 from vlmx.backends.local.families.qwen_towers import Qwen2Tower, Qwen3Tower, Qwen25Tower
 from vlmx.backends.local.sparse import Tower
@@ -96,13 +96,8 @@ class Qwen25Binding(_QwenBinding):
         step_s = self.format.frames_per_step / self.video_metadata(shown).sampled_fps
         return super().layout(shown) | {"second_per_grid_ts": torch.tensor([step_s])}
 
-    def video_preamble(self, view: View) -> str:
-        """The times in words, where they matter and a fixed gap from 0 would misstate them."""
-        times = np.array(view.frame_times_s)
-        implied = np.linspace(0, times[-1] - times[0], len(times))
-        if not self.format.tell_times or np.abs(times - implied).max() < 0.5:
-            return ""
-        return _times_in_words(view)
+    def is_video_timed(self, view: View) -> bool:
+        return is_even_from_zero(view)
 
 
 class Qwen2Binding(_QwenBinding):
@@ -111,9 +106,5 @@ class Qwen2Binding(_QwenBinding):
     def new_tower(self, grid: tuple[int, ...]) -> Tower:
         return Qwen2Tower(self.model.model.visual, self._patches(grid))
 
-    def video_preamble(self, view: View) -> str:
-        return _times_in_words(view) if self.format.tell_times else ""
-
-
-def _times_in_words(view: View) -> str:
-    return f"The frames of this video are at {', '.join(f'{time_s:.1f}' for time_s in view.frame_times_s)} seconds.\n"
+    def is_video_timed(self, view: View) -> bool:
+        return False
