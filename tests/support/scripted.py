@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from tests.support.videos import make_video
-from vlmx.backends.clips import ClipReader
 from vlmx.backends.pipeline import PipelineBackend
 from vlmx.backends.stages.model import Reply, Setup
 from vlmx.benchmarks.custom import Custom
@@ -43,11 +42,10 @@ class Scripted(PipelineBackend):
         self._pipeline_setup = Setup(
             settings=settings,
             store=Store(None),
-            reader=ClipReader(Store(None), 60),
             sampler=Sampler.for_run(settings, benchmark.sampling, _SIZE, NativeRule(block_px=_BLOCK_PX)),
             encoder=_Blank(),
             generator=generator,
-            planner=planner or BlockPlanner(),
+            planner=planner,
         )
         environment = {"device_name": "scripted clock", "timed": settings.is_timed}
         return BackendInfo(cache_mode=settings.cache_mode, environment=environment, applies_control=True)

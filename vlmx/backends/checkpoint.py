@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from vlmx.core.errors import UsageError
 from vlmx.store.disk import Store
@@ -50,6 +50,13 @@ class Checkpoint:
     """The hub's commit, or a digest of the folder's content."""
     is_folder: bool
     watch: Watch = Watch()
+
+    @classmethod
+    def latest(cls, source: str) -> Self:
+        """For reading a model's small files, where its weights need no name."""
+        folder = Path(source).expanduser()
+        is_folder = folder.is_dir() or source.startswith((".", "/", "~"))
+        return cls(str(folder) if is_folder else source, "main", is_folder)
 
     @property
     def hub_revision(self) -> str | None:

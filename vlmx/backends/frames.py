@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmx.backends.clips import ClipReader
 from vlmx.backends.device import timed
 from vlmx.backends.pipeline import PipelineBackend
 from vlmx.backends.stages.controls import Shown
@@ -35,11 +34,10 @@ class FrameBackend(PipelineBackend):
         refuse_reuse(settings, planner, f"{type(self).__name__} gives vlmx only its replies")
         if settings.answer_mode != "generation":
             raise UsageError(f"{type(self).__name__} replies in text, with no logprobs. Use answer_mode=generation.")
-        store, size = Store.for_run(settings), settings.frame_size or DEFAULT_FRAME_SIZE
+        size = settings.frame_size or DEFAULT_FRAME_SIZE
         self._pipeline_setup = Setup(
             settings=replace(settings, cache_mode="dense"),
-            store=store,
-            reader=ClipReader(store, settings.decode_timeout_s),
+            store=Store.for_run(settings),
             sampler=Sampler.for_run(settings, benchmark.sampling, size, NativeRule(block_px=1)),
             generator=_Replies(self),
         )

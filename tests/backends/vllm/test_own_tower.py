@@ -155,3 +155,14 @@ def test_a_sweep_asks_its_dense_arm_once_and_resumes_only_with_its_tower(asked, 
     assert call(*fixed, tower, "cache_mode=dense", "output_dir=run").status == 0
     assert load_run(tmp_path / "run").metrics["accuracy"] == 1
     assert "encoder" in call(*fixed, "cache_mode=dense", "output_dir=run").err
+
+
+@pytest.mark.parametrize("controls", ["none,blind", "blind,none"])
+def test_a_blind_cell_leaves_the_others_checked_and_counted(asked, server, call, tmp_path, controls):
+    row = {"video": "v.mp4", "question": "Why?", "options": ["x", "y"], "answer": "B"}
+    (tmp_path / "items.json").write_text(json.dumps([row]))
+    fixed = ["benchmark=custom", "benchmark.path=items.json", "logger=none", "allow_dirty=true", "frame_size=128"]
+    fixed += ["model=vllm", "model.name=tiny", f"model.base_url={server.url}", f"model.encoder={server.root}"]
+    assert call("-m", *fixed, "cache_mode=dense", f"control={controls}", "output_dir=sweep").status == 0
+    blind, seeing = (load_run(tmp_path / f"sweep/control-{name}").metrics for name in ("blind", "none"))
+    assert (blind["visual_tokens"], seeing["visual_tokens"]) == (0, 64)

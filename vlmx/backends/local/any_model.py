@@ -8,20 +8,18 @@ from vlmx.backends.device import out_of_memory_as_item_error
 from vlmx.backends.local.backend import LocalModel, ModelParts
 from vlmx.backends.local.encoder import LocalEncoder
 from vlmx.backends.local.files import ModelFiles
-from vlmx.backends.local.model import InputFormat, Placement
+from vlmx.backends.local.framing import framing
+from vlmx.backends.local.model import Placement
 from vlmx.backends.local.stock import StockGenerator
 from vlmx.backends.stages.model import Step
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import BenchmarkInfo, Planner
 from vlmx.core.settings import CacheMode, Settings
 from vlmx.store.disk import Store, content_key
-from vlmx.video.native import NativeRule
-from vlmx.video.sampler import Sampler
 
 if TYPE_CHECKING:
     import torch
 
-_FRAME_SIZE = 448  # for a tower that names no size of its own
 _FRAMES_A_PASS = 16
 _GRIDS_VERSION = 1
 
@@ -35,17 +33,8 @@ class HfModel(LocalModel):
         return "dense" if planner is None and settings.control != "random_reuse" else "default"
 
     def _parts(self, files: ModelFiles, settings: Settings, benchmark: BenchmarkInfo, store: Store) -> ModelParts:
-        own_size = files.base.config().get("vision_config", {}).get("image_size") or _FRAME_SIZE
-        size = settings.frame_size or (own_size if isinstance(own_size, int) else max(own_size))
-        format = InputFormat(
-            block_px=1,
-            frames_per_step=1,
-            as_video=self._input == "video",
-            tell_times=benchmark.task == "grounding",
-            thinking=self._thinking,
-            is_generic=True,
-        )
-        placement, mode = self._place(files, format), settings.cache_mode
+        format, sampler = framing(files.base, None, settings, benchmark, self._input, thinking=self._thinking)
+        placement, mode, size = self._place(files, format), settings.cache_mode, sampler.size
         if settings.reducer is not None:
             raise UsageError(
                 "A reducer needs a prompt that vlmx can take apart, which model=hf has not. Use reducer=none."
@@ -57,7 +46,8 @@ class HfModel(LocalModel):
             )
         needs_grid = settings.fit != "native" and (mode != "dense" or store.root is not None)
         grid = _grid(placement, size, store) if needs_grid else {}
-        if mode != "dense" and not (grid and size % grid["side"] == 0):
+        has_grid = bool(grid) and size % grid["side"] == 0
+        if mode != "dense" and not has_grid:
             why = (
                 f"frame_size={size} is no multiple of its {grid['side']} tokens a side"
                 if grid
@@ -68,10 +58,9 @@ class HfModel(LocalModel):
                 f"cache_mode={mode} needs features that form a grid and can be handed back to the model, and for "
                 f"{files.base.source} with model.input={self._input}, {why}. Use cache_mode=dense."
             )
-        has_grid = bool(grid) and size % grid["side"] == 0
         return ModelParts(
             placement=placement,
-            sampler=Sampler.for_run(settings, benchmark.sampling, size, NativeRule(block_px=1)),
+            sampler=sampler,
             encoder=_GenericEncoder(placement, size // grid["side"]) if has_grid else None,
             generator=StockGenerator(placement, grid),
         )

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
-from vlmx.backends.clips import ClipReader
 from vlmx.backends.device import (
     BatchSize,
     Dtype,
@@ -18,8 +17,9 @@ from vlmx.backends.device import (
 )
 from vlmx.backends.local.device_check import compare_with_cpu
 from vlmx.backends.local.encoder import LocalEncoder
-from vlmx.backends.local.families.known import Family, family_of, frame_size_for, native_rule
+from vlmx.backends.local.families.known import Family, family_of
 from vlmx.backends.local.files import ModelFiles, find_model
+from vlmx.backends.local.framing import Input, framing
 from vlmx.backends.local.generator import LocalGenerator
 from vlmx.backends.local.model import InputFormat, Placement, Quantization
 from vlmx.backends.local.stock import StockGenerator
@@ -31,12 +31,9 @@ from vlmx.core.declared import Operational, Vouched
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import BackendInfo, BenchmarkInfo, Planner
 from vlmx.core.settings import CacheMode, Settings
-from vlmx.reuse.planner import BlockPlanner
 from vlmx.store.disk import Store
-from vlmx.video.native import NativeRule
 from vlmx.video.sampler import Sampler
 
-Input = Literal["images", "video"]
 _AUTOMATIC_BATCH_SIZE = 128
 _CLIPS_FOR_A_GPU = 16
 _VISUAL_TOKENS_A_BATCH = 2**15
@@ -106,8 +103,6 @@ class LocalModel(PipelineBackend):
         self.close()
         store = Store.for_run(settings)
         files = self._files(store)
-        if self._thinking and not files.base.can_think():
-            raise UsageError(f"model.thinking=true, but {files.base.source} has no thinking mode. Leave it off.")
         if settings.is_timed:
             store = Store(None)  # its times are the result, so nothing may be replayed
         parts = self._parts(files, settings, benchmark, store)
@@ -118,16 +113,15 @@ class LocalModel(PipelineBackend):
         self._pipeline_setup = Setup(
             settings=settings,
             store=store,
-            reader=ClipReader(store, settings.decode_timeout_s),
             sampler=parts.sampler,
             encoder=parts.encoder,
             generator=parts.generator,
             reference=StockGenerator(placement),
-            planner=planner or BlockPlanner(),
+            planner=planner,
             batching=Batching(
                 clips=self._batch_size if isinstance(self._batch_size, int) else clips,
                 questions=self._questions_at_once,
-                pixels=_VISUAL_TOKENS_A_BATCH * format.block_px**2 * format.frames_per_step,
+                pixels=_VISUAL_TOKENS_A_BATCH * format.pixels_a_token,
             ),
             device=device,
             context_tokens=parts.context_tokens,
@@ -195,18 +189,8 @@ class LocalModel(PipelineBackend):
         )
 
     def _parts(self, files: ModelFiles, settings: Settings, benchmark: BenchmarkInfo, store: Store) -> ModelParts:
-        family, as_video = family_of(files.base), self._input == "video"
-        format = InputFormat(
-            block_px=family.block_px,
-            frames_per_step=family.video_frames_per_step if as_video else 1,
-            as_video=as_video,
-            tell_times=benchmark.task == "grounding",
-            thinking=self._thinking,
-        )
-        own_rule = NativeRule(block_px=family.block_px)
-        if settings.fit == "native":
-            own_rule = native_rule(family, files.base, as_video=as_video)
-        sampler = Sampler.for_run(settings, benchmark.sampling, frame_size_for(family, settings.frame_size), own_rule)
+        family = family_of(files.base)
+        format, sampler = framing(files.base, family, settings, benchmark, self._input, thinking=self._thinking)
         placement = self._place(files, format)
         return ModelParts(
             placement=placement,

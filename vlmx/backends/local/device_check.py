@@ -10,10 +10,9 @@ from vlmx.backends.local.generator import LocalGenerator
 from vlmx.backends.local.model import Placement
 from vlmx.backends.local.stock import StockGenerator
 from vlmx.backends.stages.controls import Numbering, Shown
-from vlmx.backends.stages.model import Generator, Request, Step
+from vlmx.backends.stages.model import Generator, Request
 from vlmx.core.errors import ItemError
 from vlmx.core.records import Prompt, Visual
-from vlmx.reuse.accounting import source_steps
 
 # Of the first token's logits, relative to their spread. Half precision stays well inside; a broken kernel does not.
 _TOLERANCE = 0.15
@@ -40,21 +39,15 @@ def compare_with_cpu(placement: Placement) -> str:
     expected = _logits(
         StockGenerator(replace(placement, device="cpu", dtype=reference_dtype, device_map=None)), shown, shown
     )
-    found = _logits(StockGenerator(placement), shown, shown) if format.is_generic else _our_logits(placement, shown)
+    if format.is_generic:
+        found = _logits(StockGenerator(placement), shown, shown)
+    else:
+        found = _logits(LocalGenerator(placement, 2), shown, LocalEncoder(placement).visual(shown))
     distance = float((found - expected).std() / expected.std())
     finding = f"{device} in {dtype} differs by {distance:.2%} from the stock call on cpu in {reference_dtype}"
     if distance > _TOLERANCE:
         raise ItemError(f"{finding}, which is too much to trust. Try model.dtype=float32, or another model.device.")
     return f"{finding}, within the {_TOLERANCE:.0%} allowed."
-
-
-def _our_logits(placement: Placement, shown: Shown) -> NDArray[np.float32]:
-    format, frames = placement.format, shown.pixels or ()
-    encoder, steps = LocalEncoder(placement), shown.steps(format.frames_per_step)
-    fresh = np.ones((len(steps), _BLOCKS_A_SIDE, _BLOCKS_A_SIDE), dtype=bool)
-    embeddings = encoder.stack(encoder.encode([Step([frames[frame] for frame in step], fresh[0]) for step in steps]))
-    visual = Visual(embeddings=embeddings, grid=fresh.shape[1:], times_s=(), sources=source_steps(fresh), kept=fresh)
-    return _logits(LocalGenerator(placement, 2), shown, visual)
 
 
 def _logits(generator: Generator, shown: Shown, visual: Visual | Shown) -> NDArray[np.float32]:

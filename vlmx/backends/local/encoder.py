@@ -8,7 +8,10 @@ import numpy as np
 
 from vlmx.backends.device import OutOfMemory, device_kind, out_of_memory_as_item_error
 from vlmx.backends.local.model import Placement
+from vlmx.backends.stages.controls import Shown
 from vlmx.backends.stages.model import Step
+from vlmx.core.records import Visual
+from vlmx.reuse.accounting import source_steps
 from vlmx.store.disk import content_key
 
 if TYPE_CHECKING:
@@ -55,6 +58,13 @@ class LocalEncoder:
                 self._values_a_pass = len(part) // 2 * tower.values_a_step
         self._placement.files.require_unchanged()
         return features
+
+    def visual(self, card: Shown) -> Visual:
+        """Of a test card, outside the pipeline."""
+        pixels, steps, grid = card.pixels or (), card.steps(self.frames_per_step), card.grid(self.block_px)
+        fresh, times_s = np.ones((len(steps), *grid), dtype=bool), card.true_times_s[:: self.frames_per_step]
+        embeddings = self.stack(self.encode([Step([pixels[frame] for frame in step], fresh[0]) for step in steps]))
+        return Visual(embeddings=embeddings, grid=grid, times_s=times_s, sources=source_steps(fresh), kept=fresh)
 
     def stack(self, features: Sequence["torch.Tensor"]) -> "torch.Tensor":
         import torch

@@ -23,6 +23,10 @@ class InputFormat:
     is_generic: bool = False
     """The model is driven only through the calls that all of transformers' have."""
 
+    @property
+    def pixels_a_token(self) -> int:
+        return self.block_px**2 * self.frames_per_step
+
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:

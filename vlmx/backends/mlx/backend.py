@@ -3,14 +3,13 @@
 import os
 import sys
 from dataclasses import asdict, replace
-from typing import Literal, get_args
+from typing import get_args
 
 from vlmx.backends.checkpoint import Checkpoint, find_checkpoint
-from vlmx.backends.clips import ClipReader
 from vlmx.backends.libraries import require_library
-from vlmx.backends.local.families.known import Family, family_of, frame_size_for, native_rule
+from vlmx.backends.local.families.known import Family, family_of
 from vlmx.backends.local.files import ADAPTER_CONFIG
-from vlmx.backends.local.model import InputFormat
+from vlmx.backends.local.framing import Input, framing
 from vlmx.backends.mlx.files import refuse_adapter
 from vlmx.backends.mlx.model import MlxPlacement
 from vlmx.backends.modes import default_mode, described_sizing, mode_notes, refuse_conflicts
@@ -21,14 +20,9 @@ from vlmx.core.declared import Vouched
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import BackendInfo, BenchmarkInfo, Planner
 from vlmx.core.settings import CacheMode, Settings
-from vlmx.reuse.planner import BlockPlanner
 from vlmx.store.disk import Store
-from vlmx.video.native import NativeRule
-from vlmx.video.sampler import Sampler
 
-Input = Literal["images", "video"]
 _TAKEN_APART = ("qwen2_5_vl", "qwen3_vl")
-_FRAME_SIZE = 448  # for a tower that names no size of its own
 _VISUAL_TOKENS_A_BATCH = 2**14
 _DENSE_TOWER = "With model=mlx the tower stays dense, so cache_mode=pruned saves only the prefill."
 
@@ -55,34 +49,27 @@ class MlxModel(PipelineBackend):
 
         self.close()
         store = Store.for_run(settings)
-        checkpoint = self._checkpoint(store)
+        markers = ("config.json", ADAPTER_CONFIG)
+        checkpoint = find_checkpoint(os.fspath(self._name), self._revision, store, markers=markers)
+        refuse_adapter(checkpoint.source, [checkpoint.path(ADAPTER_CONFIG)])
         model_type = checkpoint.config().get("model_type")
         family = family_of(checkpoint) if model_type in _TAKEN_APART else None
         settings = replace(settings, cache_mode=(mode := self._mode(settings, planner, checkpoint, family)))
         refuse_conflicts(settings, thinking=self._thinking)
         if settings.is_timed:
             store = Store(None)  # its times are the result, so nothing may be replayed
-        as_video = self._input == "video"
-        format = InputFormat(
-            block_px=family.block_px if family else 1,
-            frames_per_step=family.video_frames_per_step if family and as_video else 1,
-            as_video=as_video,
-            tell_times=benchmark.task == "grounding",
-            thinking=self._thinking,
-            is_generic=family is None,
-        )
+        format, sampler = framing(checkpoint, family, settings, benchmark, self._input, thinking=self._thinking)
         placement = MlxPlacement(checkpoint=checkpoint, device=mx.default_device().type.name, format=format)
-        sampler, stock = _sampler(settings, benchmark, placement, family), MlxStockGenerator(placement)
+        stock = MlxStockGenerator(placement)
         self._pipeline_setup = Setup(
             settings=settings,
             store=store,
-            reader=ClipReader(store, settings.decode_timeout_s),
             sampler=sampler,
             encoder=MlxEncoder(placement) if family else None,
             generator=MlxGenerator(placement) if family else stock,
             reference=stock,
-            planner=planner or BlockPlanner(),
-            batching=Batching(pixels=_VISUAL_TOKENS_A_BATCH * format.block_px**2 * format.frames_per_step),
+            planner=planner,
+            batching=Batching(pixels=_VISUAL_TOKENS_A_BATCH * format.pixels_a_token),
             context_tokens=family.context_tokens if family else None,
         )
         return BackendInfo(
@@ -103,14 +90,6 @@ class MlxModel(PipelineBackend):
             applies_control=True,
         )
 
-    def _checkpoint(self, store: Store) -> Checkpoint:
-        markers = ("config.json", ADAPTER_CONFIG)
-        checkpoint = find_checkpoint(os.fspath(self._name), self._revision, store, markers=markers)
-        refuse_adapter(checkpoint.source, [checkpoint.path(ADAPTER_CONFIG)])
-        if self._thinking and not checkpoint.can_think():
-            raise UsageError(f"model.thinking=true, but {checkpoint.source} has no thinking mode. Leave it off.")
-        return checkpoint
-
     def _mode(
         self, settings: Settings, planner: Planner | None, checkpoint: Checkpoint, family: Family | None
     ) -> CacheMode:
@@ -129,15 +108,3 @@ class MlxModel(PipelineBackend):
                 "cache_mode=sparse needs a tower that can skip blocks, which model=mlx has not. Use cache_mode=pruned."
             )
         return mode
-
-
-def _sampler(settings: Settings, benchmark: BenchmarkInfo, placement: MlxPlacement, family: Family | None) -> Sampler:
-    checkpoint, format = placement.checkpoint, placement.format
-    rule = NativeRule(block_px=format.block_px)
-    if family is None:
-        own = (checkpoint.config().get("vision_config") or {}).get("image_size") or _FRAME_SIZE
-        size = settings.frame_size or (own if isinstance(own, int) else max(own))
-    else:
-        size = frame_size_for(family, settings.frame_size)
-        rule = native_rule(family, checkpoint, as_video=format.as_video) if settings.fit == "native" else rule
-    return Sampler.for_run(settings, benchmark.sampling, size, rule)

@@ -14,7 +14,6 @@ from vlmx.backends.stages.controls import Shown
 from vlmx.core.protocols import Planner
 from vlmx.core.records import Clip, Prompt, Timing, Visual
 from vlmx.core.settings import Settings
-from vlmx.reuse.planner import BlockPlanner
 from vlmx.store.disk import Store
 from vlmx.video.sampler import Sampler
 
@@ -126,13 +125,14 @@ class Setup:
     settings: Settings
     """With `cache_mode` settled."""
     store: Store
-    reader: ClipReader
+    reader: ClipReader = field(init=False)
     sampler: Sampler
     generator: Generator
     encoder: Encoder | None = None
     reference: Generator | None = None
     """For `cache_mode=identity`: the library's own call, on the frames."""
-    planner: Planner = field(default_factory=BlockPlanner)
+    planner: Planner | None = None
+    """None takes the default."""
     batching: Batching = Batching()
     device: str = "cpu"
     context_tokens: int | None = None
@@ -142,6 +142,9 @@ class Setup:
     """Turns frames into what the generator sends, in the decoders' pool, so that the pixels need not be held."""
     timed_batches: Iterator[int] = field(default_factory=itertools.count)
     is_warm: threading.Event = field(default_factory=threading.Event)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reader", ClipReader(self.store, self.settings.decode_timeout_s))
 
     @property
     def is_timed(self) -> bool:

@@ -17,6 +17,7 @@ from vlmx.core.errors import UsageError
 from vlmx.core.protocols import Footage
 from vlmx.core.tasks import Result
 from vlmx.reuse.accounting import account, scatter_at_random, touching_picture
+from vlmx.reuse.planner import BlockPlanner
 from vlmx.store.disk import content_key
 
 _SCORES_VERSION = 1  # raise it when a change of ours alters a planner's scores
@@ -46,7 +47,7 @@ def plan(shared: Setup, clips: Sequence[Decoded], failures: list[Result]) -> lis
 def _fresh(
     shared: Setup, clip: Decoded, encoder: Encoder, shape: tuple[int, ...], remembered: dict[str, NDArray[Any]]
 ) -> NDArray[np.bool_]:
-    planner, settings, shown = clip.setup.planner, clip.setup.settings, clip.shown
+    planner, settings, shown = clip.setup.planner or BlockPlanner(), clip.setup.settings, clip.shown
 
     def load() -> NDArray[np.uint8]:
         with timed(clip.charges.timing, "decode"):

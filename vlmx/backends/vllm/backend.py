@@ -5,39 +5,36 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, get_args
 
-from vlmx.backends.clips import ClipReader
 from vlmx.backends.device import Dtype, check_device_name, device_name
 from vlmx.backends.frames import refuse_reuse
+from vlmx.backends.local.framing import Input
 from vlmx.backends.modes import ROOM_TO_THINK, default_mode, mode_notes, refuse_conflicts
-from vlmx.backends.pipeline import PipelineBackend
+from vlmx.backends.pipeline import opened
 from vlmx.backends.stages.controls import Shown
 from vlmx.backends.stages.model import Batching, Setup
-from vlmx.backends.vllm.connection import DEFAULT_KEY_VARIABLE, Connection, check_address
+from vlmx.backends.vllm.connection import DEFAULT_KEY_VARIABLE
+from vlmx.backends.vllm.failures import FOR_VLLM
 from vlmx.backends.vllm.generator import ServedGenerator
 from vlmx.backends.vllm.media import JPEG_QUALITY, Media, Transport, as_frames, as_images, as_nothing, as_url
 from vlmx.backends.vllm.preflight import Server, examine, require_sizing
+from vlmx.backends.vllm.served import CLIPS_A_REQUEST, DEFAULT_FRAME_SIZE, RESIZES, ServedModel
 from vlmx.backends.vllm.sizing import Sizing, rule_of
-from vlmx.core.checks import require_choice, require_range
+from vlmx.core.checks import require_choice
 from vlmx.core.declared import Operational, Vouched
 from vlmx.core.errors import ItemError, UsageError
 from vlmx.core.protocols import BackendInfo, BenchmarkInfo, Planner
 from vlmx.core.records import Clip
 from vlmx.core.settings import PIXEL_BOUNDS, Settings
-from vlmx.reuse.planner import BlockPlanner
 from vlmx.store.disk import Store, content_key
 from vlmx.video.native import NativeRule
 from vlmx.video.sampler import Sampler
 
-DEFAULT_FRAME_SIZE = 640
-MAX_CONCURRENCY = 512
-CLIPS_A_REQUEST = 4  # in a batch, for each request in flight: the server idles only at a batch's end
 _VISUAL_TOKENS_A_BATCH = 2**15
 _LEAST_TOLERANCE, _GAPS_ALLOWED = 2e-3, 3
-RESIZES = {"letterbox": "bicubic, unpadded", "native": "bicubic, native", "crop": "bicubic, centre crop"}
 
 
-class VllmModel(PipelineBackend):
-    """A model behind a server. Its answers are never stored, since nothing that a server tells identifies weights."""
+class VllmModel(ServedModel):
+    """A model behind vLLM, or behind a server that is like it."""
 
     shares_passes = True
 
@@ -57,20 +54,14 @@ class VllmModel(PipelineBackend):
         retries: Operational[int] = 3,
         api_key_env: Operational[str] = DEFAULT_KEY_VARIABLE,
     ) -> None:
-        check_address(base_url, api_key_env)
+        super().__init__(name, base_url, api_key_env, concurrency, timeout_s, retries)
         require_choice("model.transport", transport, get_args(Transport))
-        require_range("model.concurrency", concurrency, 1, MAX_CONCURRENCY)
-        require_range("model.timeout_s", timeout_s, 0.1, 1e6)
-        require_range("model.retries", retries, 0)
         check_device_name(device)
         require_choice("model.dtype", dtype, get_args(Dtype))
         if encoder is None and (device, dtype) != ("auto", "auto"):
             raise UsageError("model.device and model.dtype are for model.encoder, not the server. Leave them out.")
         self._encoder, self._device, self._dtype = encoder, device, dtype
-        self._name, self._base_url, self._transport, self._thinking = name, base_url, transport, thinking
-        self._concurrency, self._timeout_s, self._retries = concurrency, timeout_s, retries
-        self._api_key_env, self._processor = api_key_env, processor
-        self._connection: Connection | None = None
+        self._transport, self._thinking, self._processor = transport, thinking, processor
 
     def open(self, settings: Settings, benchmark: BenchmarkInfo, planner: Planner | None) -> BackendInfo:
         if self._encoder is not None:
@@ -78,7 +69,7 @@ class VllmModel(PipelineBackend):
         self._refuse_conflicts(settings, planner)
         if self._transport == "url":
             _refuse_for_url(settings, benchmark)
-        connection = self._connect()
+        connection = self._connect(FOR_VLLM)
         size, is_url = settings.frame_size or DEFAULT_FRAME_SIZE, self._transport == "url"
         try:
             server = examine(connection, self._name, self._transport, self._thinking, settings)
@@ -89,22 +80,18 @@ class VllmModel(PipelineBackend):
                 require_sizing(server, self._transport, sizing)
         except ItemError as error:
             raise UsageError(str(error)) from None
-        notes = (*server.notes, *self._notes(server, settings, benchmark))
-        store = Store.for_run(settings)
-        reader = ClipReader(store, settings.decode_timeout_s)
-        showing = (settings.control == "blind", sizing and asdict(sizing), is_url and asdict(sampler))
-        key = content_key(self._base_url, self._name, self._asking(server, settings, benchmark), showing)
+        notes = tuple(self._notes(server, settings, benchmark))
+        key = self._key(server, settings, benchmark, sizing and asdict(sizing), is_url and asdict(sampler))
         self._pipeline_setup = Setup(
             settings=replace(settings, cache_mode="dense"),
-            store=store,
-            reader=reader,
+            store=Store.for_run(settings),
             sampler=sampler,
             generator=ServedGenerator(server, key, self._concurrency, server_samples=is_url),
             batching=Batching(clips=CLIPS_A_REQUEST * self._concurrency),
             reads_pixels=not is_url,
-            pack=partial(self._media, reader, sampler, sizing, benchmark),
+            pack=partial(self._media, sampler, sizing, benchmark),
         )
-        preprocessing: dict[str, Any] = {"transport": self._transport, "thinking": server.chat.thinking}
+        preprocessing: dict[str, Any] = {}
         if not is_url:
             preprocessing |= {"resize": RESIZES[settings.fit], "jpeg_quality": JPEG_QUALITY}
         if sizing is not None:
@@ -112,12 +99,6 @@ class VllmModel(PipelineBackend):
         elif not is_url:
             preprocessing["frame_size"] = size
         return self._info(server, preprocessing, notes)
-
-    def close(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
-            self._connection = None
-        super().close()
 
     def _open_with_tower(
         self, encoder: str, settings: Settings, benchmark: BenchmarkInfo, planner: Planner | None
@@ -127,20 +108,17 @@ class VllmModel(PipelineBackend):
         refuse_conflicts(settings, thinking=self._thinking)
         from vlmx.backends.vllm.own_tower import find_tower, require_served
 
-        connection, store, as_video = self._connect(), Store.for_run(settings), self._transport == "frames"
-        tower = find_tower(encoder, self._device, self._dtype, settings, benchmark, store, as_video=as_video)
+        connection, store = self._connect(FOR_VLLM), Store.for_run(settings)
+        input: Input = "video" if self._transport == "frames" else "images"
+        tower = find_tower(encoder, self._device, self._dtype, settings, benchmark, store, input)
         try:
             server = examine(connection, self._name, self._transport, self._thinking, settings, encodes=True)
             served_files = self._processor or server.model_root or self._name
             gap = None if settings.control == "blind" else require_served(tower, server, served_files)
         except ItemError as error:
             raise UsageError(str(error)) from None
-        notes = (
-            *server.notes,
-            *self._notes(server, settings, benchmark),
-            *mode_notes(settings, planner, thinking=False),
-        )
-        key = content_key(self._base_url, self._name, self._asking(server, settings, benchmark), tower.encoder.key)
+        notes = (*self._notes(server, settings, benchmark), *mode_notes(settings, planner, thinking=False))
+        key = self._key(server, settings, benchmark, tower.encoder.key)
         generator = partial(
             ServedGenerator,
             concurrency=self._concurrency,
@@ -151,39 +129,29 @@ class VllmModel(PipelineBackend):
         self._pipeline_setup = Setup(
             settings=settings,
             store=store,
-            reader=ClipReader(store, settings.decode_timeout_s),
             sampler=tower.sampler,
             encoder=tower.encoder,
             generator=generator(replace(server, keeps_media=False), key),
             reference=generator(server, content_key(key, "pixels")),
-            planner=planner or BlockPlanner(),
+            planner=planner,
             batching=Batching(
                 clips=CLIPS_A_REQUEST * self._concurrency,
-                pixels=_VISUAL_TOKENS_A_BATCH * tower.encoder.block_px**2 * tower.encoder.frames_per_step,
+                pixels=_VISUAL_TOKENS_A_BATCH * tower.placement.format.pixels_a_token,
             ),
             device=tower.placement.device,
             context_tokens=server.max_model_len,
         )
-        preprocessing = {"transport": self._transport, "thinking": server.chat.thinking, **tower.identity(settings)}
-        info = self._info(server, preprocessing, notes)
+        info = self._info(server, tower.identity(settings), notes)
         found = {"encoder_gap": gap, "device_name": device_name(tower.placement.device)}
         return replace(info, cache_mode=mode, environment={**info.environment, **found})
 
-    def _connect(self) -> Connection:
-        self.close()
-        self._connection = Connection(
-            self._base_url,
-            self._api_key_env,
-            concurrency=self._concurrency,
-            timeout_s=self._timeout_s,
-            retries=self._retries,
-        )
-        return self._connection
-
-    def _asking(self, server: Server, settings: Settings, benchmark: BenchmarkInfo) -> tuple[Any, ...]:
-        return self._transport, server.chat.thinking, settings.max_tokens, settings.answer_mode, benchmark.task
+    def _key(self, server: Server, settings: Settings, benchmark: BenchmarkInfo, *showing: Any) -> str:
+        """A blind cell's server was examined with no pictures, so it must not stand in for another's."""
+        asking = (server.chat.thinking, settings.max_tokens, settings.answer_mode, settings.control == "blind")
+        return content_key(self._base_url, self._name, self._transport, benchmark.task, asking, showing)
 
     def _info(self, server: Server, preprocessing: dict[str, Any], notes: tuple[str, ...]) -> BackendInfo:
+        preprocessing = {"transport": self._transport, "thinking": server.chat.thinking} | preprocessing
         return BackendInfo(
             identity={"served_model": self._name, "model_root": server.model_root, "preprocessing": preprocessing},
             environment={"server_version": server.version, "max_model_len": server.max_model_len},
@@ -205,18 +173,12 @@ class VllmModel(PipelineBackend):
         return rule_of(self._processor or server.model_root or self._name, as_video=self._transport != "images")
 
     def _media(
-        self,
-        reader: ClipReader,
-        sampler: Sampler,
-        sizing: Sizing | None,
-        benchmark: BenchmarkInfo,
-        clip: Clip,
-        shown: Shown,
+        self, sampler: Sampler, sizing: Sizing | None, benchmark: BenchmarkInfo, clip: Clip, shown: Shown
     ) -> Media:
         if not (count := len(shown.frame_ids)):
             return as_nothing(shown)
         if self._transport == "url":
-            media = as_url(reader, clip, shown, sampler)
+            media = as_url(opened(self).reader, clip, shown, sampler)
         elif self._transport == "frames":
             media = as_frames(shown)
         else:
@@ -232,6 +194,7 @@ class VllmModel(PipelineBackend):
             raise UsageError("model.thinking=true needs answer_mode=generation. Use that, or turn thinking off.")
 
     def _notes(self, server: Server, settings: Settings, benchmark: BenchmarkInfo) -> Iterator[str]:
+        yield from server.notes
         if self._transport != "images" and settings.control != "blind" and not server.shows_timestamps:
             unseen = f"vlmx finds no timestamps in the video prompt of {self._name}"
             if self._transport == "frames" and benchmark.task == "grounding":

@@ -3,35 +3,28 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
-from vlmx.backends.clips import ClipReader
 from vlmx.backends.frames import refuse_reuse
-from vlmx.backends.pipeline import PipelineBackend
-from vlmx.backends.stages.controls import Shown
 from vlmx.backends.stages.model import Batching, Setup
-from vlmx.backends.vllm.backend import CLIPS_A_REQUEST, DEFAULT_FRAME_SIZE, MAX_CONCURRENCY, RESIZES
-from vlmx.backends.vllm.connection import Connection, check_address
 from vlmx.backends.vllm.dialect import Dialect, negotiate
 from vlmx.backends.vllm.extra_body import checked_extra_body
 from vlmx.backends.vllm.failures import FOR_ANY_SERVER
 from vlmx.backends.vllm.generator import ServedGenerator
-from vlmx.backends.vllm.media import JPEG_QUALITY, Media, as_images, as_nothing
+from vlmx.backends.vllm.media import JPEG_QUALITY, as_images
 from vlmx.backends.vllm.preflight import Server
-from vlmx.core.checks import require_range
+from vlmx.backends.vllm.served import CLIPS_A_REQUEST, DEFAULT_FRAME_SIZE, RESIZES, ServedModel
 from vlmx.core.declared import Operational
 from vlmx.core.errors import ItemError, UsageError
 from vlmx.core.protocols import BackendInfo, BenchmarkInfo, Planner
-from vlmx.core.records import Clip
 from vlmx.core.settings import Settings
 from vlmx.store.disk import Store, content_key
 from vlmx.video.native import NativeRule
 from vlmx.video.sampler import Sampler
 
 
-class OpenAIModel(PipelineBackend):
-    """It is sent only OpenAI's fields and `extra_body`. As with any server, its answers are never stored."""
+class OpenAIModel(ServedModel):
+    """It is sent only OpenAI's fields and `extra_body`."""
 
     shares_passes = True
 
@@ -46,14 +39,8 @@ class OpenAIModel(PipelineBackend):
         retries: Operational[int] = 3,
         api_key_env: Operational[str | None] = None,
     ) -> None:
-        check_address(base_url, api_key_env)
-        require_range("model.concurrency", concurrency, 1, MAX_CONCURRENCY)
-        require_range("model.timeout_s", timeout_s, 0.1, 1e6)
-        require_range("model.retries", retries, 0)
-        self._name, self._base_url, self._extra_body = name, base_url, checked_extra_body(extra_body)
-        self._concurrency, self._timeout_s, self._retries = concurrency, timeout_s, retries
-        self._api_key_env = api_key_env
-        self._connection: Connection | None = None
+        super().__init__(name, base_url, api_key_env, concurrency, timeout_s, retries)
+        self._extra_body = checked_extra_body(extra_body)
 
     def open(self, settings: Settings, benchmark: BenchmarkInfo, planner: Planner | None) -> BackendInfo:
         refuse_reuse(settings, planner, "model=openai's server keeps them to itself")
@@ -64,21 +51,19 @@ class OpenAIModel(PipelineBackend):
             )
         size = settings.frame_size or DEFAULT_FRAME_SIZE
         sampler = Sampler.for_run(settings, benchmark.sampling, size, NativeRule(block_px=1), "inside")
-        chat, notes = self._connect(settings)
+        chat, notes = self._negotiate(settings)
         if settings.fit == "native":
             notes += ("fit=native sends frames at the video's size, within the pixel bounds. The server may resize.",)
         server = Server(chat=chat, version=None, model_root=None, max_model_len=None)
         asking = (self._extra_body, chat.refused, settings.max_tokens, settings.answer_mode, benchmark.task)
         key = content_key(self._base_url, self._name, asking, settings.control == "blind")
-        store = Store.for_run(settings)
         self._pipeline_setup = Setup(
             settings=replace(settings, cache_mode="dense"),
-            store=store,
-            reader=ClipReader(store, settings.decode_timeout_s),
+            store=Store.for_run(settings),
             sampler=sampler,
             generator=ServedGenerator(server, key, self._concurrency, server_samples=False),
             batching=Batching(clips=CLIPS_A_REQUEST * self._concurrency),
-            pack=partial(_media, benchmark),
+            pack=lambda _, shown: as_images(shown, tell_times=benchmark.task == "grounding"),
         )
         preprocessing = {"transport": "images", "resize": RESIZES[settings.fit], "jpeg_quality": JPEG_QUALITY}
         return BackendInfo(
@@ -94,29 +79,15 @@ class OpenAIModel(PipelineBackend):
             applies_control=True,
         )
 
-    def close(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
-            self._connection = None
-        super().close()
-
-    def _connect(self, settings: Settings) -> tuple[Dialect, tuple[str, ...]]:
-        self.close()
-        self._connection = Connection(
-            self._base_url,
-            self._api_key_env,
-            concurrency=self._concurrency,
-            timeout_s=self._timeout_s,
-            retries=self._retries,
-            advice=FOR_ANY_SERVER,
-        )
-        if self._connection.without_key(fields := json.dumps(self._extra_body)) != fields:
+    def _negotiate(self, settings: Settings) -> tuple[Dialect, tuple[str, ...]]:
+        connection = self._connect(FOR_ANY_SERVER)
+        if connection.without_key(fields := json.dumps(self._extra_body)) != fields:
             raise UsageError("model.extra_body holds the API key, and is saved with the run. Leave the key out.")
         # Under this switch a thought may open in the prompt, and one that is cut short must not pass for an answer.
         template = self._extra_body.get("chat_template_kwargs")
         thinks = isinstance(template, dict) and template.get("enable_thinking") is True
         chat = Dialect(
-            connection=self._connection,
+            connection=connection,
             model=self._name,
             is_vllm=False,
             max_tokens=settings.max_tokens,
@@ -127,7 +98,3 @@ class OpenAIModel(PipelineBackend):
             return negotiate(chat, settings)
         except ItemError as error:
             raise UsageError(str(error)) from None
-
-
-def _media(benchmark: BenchmarkInfo, clip: Clip, shown: Shown) -> Media:
-    return as_images(shown, tell_times=benchmark.task == "grounding") if len(shown.frame_ids) else as_nothing(shown)

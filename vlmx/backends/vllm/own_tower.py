@@ -1,7 +1,6 @@
 """`model.encoder`: a served model's tower run here, and the proof that it is the served model's."""
 
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,24 +8,21 @@ import numpy as np
 from vlmx.backends.checkpoint import Checkpoint, find_checkpoint
 from vlmx.backends.device import Dtype, choose_device, choose_dtype, device_kind
 from vlmx.backends.local.encoder import LocalEncoder
-from vlmx.backends.local.families.known import family_of, frame_size_for, native_rule
+from vlmx.backends.local.families.known import family_of
 from vlmx.backends.local.files import ModelFiles
-from vlmx.backends.local.model import InputFormat
+from vlmx.backends.local.framing import Input, framing
 from vlmx.backends.local.tower_alone import TowerPlacement
 from vlmx.backends.modes import described_sizing
 from vlmx.backends.stages.controls import Shown
-from vlmx.backends.stages.model import Step
 from vlmx.backends.vllm.embeddings import Layout, Packer
 from vlmx.backends.vllm.failures import RequestFailed
 from vlmx.backends.vllm.generator import letter_logprobs
 from vlmx.backends.vllm.preflight import Server, card_of, require_unresized
 from vlmx.core.errors import UsageError
 from vlmx.core.protocols import BenchmarkInfo
-from vlmx.core.records import Prompt, Visual
+from vlmx.core.records import Prompt
 from vlmx.core.settings import Settings
-from vlmx.reuse.accounting import source_steps
 from vlmx.store.disk import Store
-from vlmx.video.native import NativeRule
 from vlmx.video.sampler import Sampler
 
 _MODEL_TYPES = ("qwen3_vl", "qwen3_5")
@@ -53,7 +49,7 @@ class OwnTower:
 
 
 def find_tower(
-    name: str, device: str, dtype: Dtype, settings: Settings, benchmark: BenchmarkInfo, store: Store, *, as_video: bool
+    name: str, device: str, dtype: Dtype, settings: Settings, benchmark: BenchmarkInfo, store: Store, input: Input
 ) -> OwnTower:
     """Frames are sized as for the same checkpoint run locally."""
     checkpoint = find_checkpoint(name, None, store, key="model.encoder")
@@ -62,26 +58,13 @@ def find_tower(
             f"model.encoder={name} is a {layout.model_type} model, and vlmx knows how vLLM takes features only for "
             f"{' and '.join(_MODEL_TYPES)}. Leave out model.encoder, or run the model locally."
         )
-    family, device = family_of(checkpoint), choose_device(device)
-    format = InputFormat(
-        block_px=family.block_px,
-        frames_per_step=family.video_frames_per_step if as_video else 1,
-        as_video=as_video,
-        tell_times=False,
-        thinking=False,
-    )
+    format, sampler = framing(checkpoint, family_of(checkpoint), settings, benchmark, input)
+    device = choose_device(device)
     placement = TowerPlacement(
         files=ModelFiles(checkpoint), device=device, dtype=choose_dtype(dtype, device), format=format
     )
-    own_rule = NativeRule(block_px=family.block_px)
-    if settings.fit == "native":
-        own_rule = native_rule(family, checkpoint, as_video=as_video)
-    return OwnTower(
-        placement=placement,
-        encoder=LocalEncoder(placement),
-        sampler=Sampler.for_run(settings, benchmark.sampling, frame_size_for(family, settings.frame_size), own_rule),
-        packer=Packer(served=layout, as_video=as_video, tell_times=benchmark.task == "grounding"),
-    )
+    packer = Packer(served=layout, as_video=format.as_video, tell_times=format.tell_times)
+    return OwnTower(placement=placement, encoder=LocalEncoder(placement), sampler=sampler, packer=packer)
 
 
 def require_served(tower: OwnTower, server: Server, served_files: str) -> float:
@@ -91,7 +74,7 @@ def require_served(tower: OwnTower, server: Server, served_files: str) -> float:
     chat, cards = replace(server.chat, thinking=False), [_card(tower, colour) for colour in _CARD_COLOURS]
     require_unresized(server, tower.packer.pixels(cards[0]))
     theirs = np.array([letter_logprobs(chat, _QUESTION, tower.packer.pixels(card)) for card in cards])
-    sent = [tower.packer.embeddings(card, _encoded(tower.encoder, card)) for card in cards]
+    sent = [tower.packer.embeddings(card, tower.encoder.visual(card)) for card in cards]
     try:
         ours = np.array([letter_logprobs(chat, _QUESTION, media) for media in sent])
     except RequestFailed as failure:
@@ -110,10 +93,8 @@ def require_served(tower: OwnTower, server: Server, served_files: str) -> float:
 
 def _require_layout(name: str, ours: Layout, served_files: str) -> None:
     """By the served model's config, since to try features of another width would kill the server."""
-    folder = Path(served_files).expanduser()
-    is_folder = folder.is_dir() or served_files.startswith((".", "/", "~"))
     try:
-        theirs = Layout.of(Checkpoint(str(folder) if is_folder else served_files, "main", is_folder).config())
+        theirs = Layout.of(Checkpoint.latest(served_files).config())
     except (UsageError, OSError, ValueError):
         raise UsageError(
             f"model.encoder is checked against the served model's config.json, and vlmx finds none at {served_files}. "
@@ -132,13 +113,3 @@ def _card(tower: OwnTower, colour: tuple[int, int, int]) -> Shown:
     rows, columns = (blocks * tower.encoder.block_px for blocks in _CARD_GRID)
     texture = np.random.default_rng(0).integers(0, 96, (4, rows // 8, columns // 8, 3)).repeat(8, 1).repeat(8, 2)
     return card_of((texture + colour).astype(np.uint8)[: None if tower.packer.as_video else 1])
-
-
-def _encoded(encoder: LocalEncoder, card: Shown) -> Visual:
-    pixels, steps = card.pixels or (), card.steps(encoder.frames_per_step)
-    fresh = np.ones((len(steps), *_CARD_GRID), dtype=bool)
-    features = encoder.encode([Step([pixels[frame] for frame in step], fresh[0]) for step in steps])
-    times_s = card.true_times_s[:: encoder.frames_per_step]
-    return Visual(
-        embeddings=encoder.stack(features), grid=_CARD_GRID, times_s=times_s, sources=source_steps(fresh), kept=fresh
-    )

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from vlmx.backends.checkpoint import Checkpoint
@@ -51,9 +50,7 @@ class _AnyQwen(Checkpoint):
 
 def rule_of(source: str, *, as_video: bool) -> NativeRule:
     """From the small files of a folder or a hub model, since a server does not tell its pixel bounds."""
-    folder = Path(source).expanduser()
-    is_folder = folder.is_dir() or source.startswith((".", "/", "~"))
-    checkpoint = _AnyQwen(str(folder) if is_folder else source, "main", is_folder)
+    checkpoint = _AnyQwen.latest(source)
     try:
         rule = native_rule(family_of(checkpoint), checkpoint, as_video=as_video)
     except (UsageError, OSError, ValueError):
