@@ -257,7 +257,7 @@ def test_what_cannot_apply_is_refused_by_name(tiny, clip, tmp_path, family, argu
         ("adapters.safetensors", "", "holds an adapter"),
         ("tokenizer.json", None, "tokenizer"),
         ("chat_template.jinja", None, "no chat template"),
-        ("model.safetensors", "cut short", "cannot load"),
+        ("model.safetensors", "cut short", "Cannot load .* with mlx-vlm"),
     ],
 )
 def test_a_faulty_folder_is_refused_in_one_line(copy, clip, tmp_path, name, content, message):

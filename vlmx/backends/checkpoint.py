@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
-from vlmx.core.errors import UsageError
+from vlmx.core.errors import UsageError, first_line
 from vlmx.store.disk import Store
 from vlmx.store.fingerprint import fingerprint
 
@@ -122,10 +122,9 @@ def find_checkpoint(
         downloaded = (_download(name, marker, revision) for marker in markers)
         found = next((Path(path) for path in chain(cached, downloaded) if isinstance(path, str)), None)
     except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
         raise UsageError(
-            f"{key}={name} is no folder, and the hub did not serve it ({cause}). Check the name and the "
-            "network, run `hf auth login` if the model is gated, or give the folder of a downloaded copy."
+            f"{key}={name} is no folder, and the hub did not serve it ({first_line(error)}). Check the name and "
+            "the network, run `hf auth login` if the model is gated, or give the folder of a downloaded copy."
         ) from None
     if found is None:
         raise UsageError(f"{key}={name} has no {markers[0]} on the hub. Give a model saved by transformers or PEFT.")
@@ -143,9 +142,8 @@ def _hub_file(repo_id: str, filename: str, revision: str) -> Path | None:
     except LocalEntryNotFoundError:
         return None
     except OSError as error:
-        cause = str(error).strip().splitlines()[0]
         raise UsageError(
-            f"The hub did not serve {filename} of {repo_id} ({cause}). Try again, or give a folder."
+            f"The hub did not serve {filename} of {repo_id} ({first_line(error)}). Try again, or give a folder."
         ) from None
     return Path(found) if isinstance(found, str) else None
 

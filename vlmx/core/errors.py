@@ -19,3 +19,8 @@ class VideoError(ItemError):
 
 class Terminated(KeyboardInterrupt):
     """SIGTERM, raised so that it stops a run as cleanly as Ctrl-C does."""
+
+
+def first_line(error: Exception) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(".: ")

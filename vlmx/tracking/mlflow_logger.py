@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlmx.core.errors import UsageError, VlmxError
+from vlmx.core.errors import UsageError, VlmxError, first_line
 from vlmx.core.secrets import without_secrets
 from vlmx.runs.folder.files import Run, load_run
 from vlmx.tracking import run_entry
@@ -129,5 +129,5 @@ class MlflowLogger:
         try:
             with_client(self.tracking_uri, work)
         except Exception as error:  # the client passes on whatever its database or HTTP layer raises
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+            cause = first_line(error)
             raise TrackingError(without_secrets(f"MLflow at {self.tracking_uri} failed: {cause}")) from error

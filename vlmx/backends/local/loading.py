@@ -14,6 +14,7 @@ import transformers
 from vlmx.backends.checkpoint import Checkpoint
 from vlmx.backends.device import release_memory
 from vlmx.backends.libraries import require_library
+from vlmx.backends.load_checks import explained, require_all_weights, require_whole_tokenizer
 from vlmx.backends.local import memory
 from vlmx.backends.local.families.binding import StockBinding
 from vlmx.backends.local.families.generic import GenericBinding
@@ -22,8 +23,7 @@ from vlmx.backends.local.families.smolvlm import SmolVLMBinding
 from vlmx.backends.local.files import Adapter
 from vlmx.backends.local.given import GivenModel
 from vlmx.backends.local.model import InputFormat, Placement
-from vlmx.backends.tokenizers import require_whole_tokenizer
-from vlmx.core.errors import UsageError, VlmxError
+from vlmx.core.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ _BINDINGS: dict[str, type[StockBinding]] = {
 
 
 @dataclass
-class _Loaded:
+class _Resident:
     model: Any
     processor: Any
     adapter: Adapter | None = None
@@ -46,7 +46,7 @@ class _Loaded:
     """Each module's parent, its name there, and itself, from before an adapter wrapped it."""
 
 
-_loaded: dict[tuple[Any, ...], _Loaded] = {}
+_loaded: dict[tuple[Any, ...], _Resident] = {}
 
 
 def load_binding(placement: Placement) -> Any:
@@ -74,15 +74,13 @@ def unload() -> None:
     _loaded.clear()
 
 
-def _load(placement: Placement) -> _Loaded:
+def _load(placement: Placement) -> _Resident:
     base, adapter = placement.files.base, placement.files.adapter
     if isinstance(base, GivenModel):
-        return _Loaded(base.model, base.processor)
+        return _Resident(base.model, base.processor)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with explained(
-        f"{base.source} on {placement.device} in {placement.dtype}", "its files are whole and it fits in memory"
-    ):
+    with explained(f"{base.source} on {placement.device} in {placement.dtype}"):
         skeleton = memory.skeleton(placement)
         memory.require_room(skeleton, placement)
         logger.info("Loading %s on %s in %s", base.source, placement.device, placement.quantization or placement.dtype)
@@ -97,12 +95,8 @@ def _load(placement: Placement) -> _Loaded:
                 output_loading_info=True,
                 **_quantising(skeleton, placement),
             )
-    if missing := sorted(report["missing_keys"]):
-        raise UsageError(
-            f"{base.source} lacks {len(missing)} of the model's weights, such as {missing[0]}, "
-            "which would be left random. Download or save it again."
-        )
-    return _Loaded(model.eval().requires_grad_(False), processor)
+    require_all_weights(report["missing_keys"], base.source)
+    return _Resident(model.eval().requires_grad_(False), processor)
 
 
 def _quantising(skeleton: Any, placement: Placement) -> dict[str, Any]:
@@ -134,14 +128,14 @@ def _without_adapter(base: Checkpoint, adapter: Adapter | None) -> Iterator[tupl
         yield folder, None
 
 
-def _with_adapter(loaded: _Loaded, adapter: Adapter | None, base: Checkpoint) -> _Loaded:
+def _with_adapter(loaded: _Resident, adapter: Adapter | None, base: Checkpoint) -> _Resident:
     model = loaded.model
     if loaded.adapter is not None:
         model.delete_adapter("default")
         for parent, name, module in loaded.own_modules:
             setattr(parent, name, module)
     if adapter is None:
-        return _Loaded(model, loaded.processor)
+        return _Resident(model, loaded.processor)
     own_modules = [(parent, name, module) for parent in model.modules() for name, module in parent.named_children()]
     source = adapter.checkpoint.source
     with explained(f"the adapter {source} on {base.source}", "it was trained on this model"):
@@ -151,15 +145,4 @@ def _with_adapter(loaded: _Loaded, adapter: Adapter | None, base: Checkpoint) ->
             f"The adapter {source} and {base.source} disagree on {len(strays)} weights, such as {strays[0]}, which "
             "would be left out. Give the base that it was trained on, or merge it and give the merged model."
         )
-    return _Loaded(model.eval().requires_grad_(False), loaded.processor, adapter, {}, own_modules)
-
-
-@contextmanager
-def explained(what: str, to_check: str) -> Iterator[None]:
-    try:
-        yield
-    except VlmxError:
-        raise
-    except Exception as error:  # the loaders raise many classes, none of them their own
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
-        raise UsageError(f"Cannot load {what}: {cause.rstrip('.')}. Check that {to_check}.") from error
+    return _Resident(model.eval().requires_grad_(False), loaded.processor, adapter, {}, own_modules)

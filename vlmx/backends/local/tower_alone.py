@@ -11,8 +11,8 @@ import transformers
 from safetensors import safe_open
 
 from vlmx.backends.checkpoint import Checkpoint
+from vlmx.backends.load_checks import explained
 from vlmx.backends.local.families.qwen_towers import Qwen3Tower
-from vlmx.backends.local.loading import explained
 from vlmx.backends.local.model import Placement
 from vlmx.backends.local.sparse import Tower
 from vlmx.backends.normalising import Normaliser
@@ -50,7 +50,7 @@ def _load(placement: TowerPlacement) -> TowerBinding:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     logger.info("Loading the tower of %s on %s in %s", base.source, placement.device, placement.dtype)
-    with explained(f"the tower of {base.source} on {placement.device}", "its files are whole and it fits in memory"):
+    with explained(f"the tower of {base.source} on {placement.device}"):
         reader: Any = transformers.AutoVideoProcessor if placement.format.as_video else transformers.AutoImageProcessor
         pictures = reader.from_pretrained(base.source, revision=base.hub_revision)
         config = transformers.AutoConfig.from_pretrained(base.source, revision=base.hub_revision).vision_config

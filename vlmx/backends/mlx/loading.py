@@ -10,9 +10,8 @@ from typing import Any
 import mlx.core as mx
 
 from vlmx.backends.checkpoint import Checkpoint
+from vlmx.backends.load_checks import explained, require_whole_tokenizer
 from vlmx.backends.mlx.files import fetched
-from vlmx.backends.tokenizers import require_whole_tokenizer
-from vlmx.core.errors import UsageError, VlmxError
 
 
 @dataclass(frozen=True)
@@ -37,17 +36,9 @@ def load(checkpoint: Checkpoint, *, is_taken_apart: bool) -> Loaded:
         _held.clear()
         gc.collect()
         mx.clear_cache()
-        try:
-            with mlx_vlm_processors():
-                loaded = _read(checkpoint)
-        except VlmxError:
-            raise
-        except Exception as error:  # the loaders raise many classes, none of them their own
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(".: ")
-            raise UsageError(
-                f"mlx-vlm cannot load {checkpoint.source}: {cause}. Check that its weights, config and tokenizer "
-                "files are all there, and that mlx-vlm knows the architecture."
-            ) from error
+        to_check = "its weights, config and tokenizer files are all there, and that mlx-vlm knows the architecture"
+        with explained(f"{checkpoint.source} with mlx-vlm", to_check), mlx_vlm_processors():
+            loaded = _read(checkpoint)
         checkpoint.watch.require_unchanged(is_loaded=False)
         if is_taken_apart:
             _leave_frames_as_they_are(loaded.processor)

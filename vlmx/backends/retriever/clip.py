@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from vlmx.backends.checkpoint import Watch
 from vlmx.backends.retriever.backend import Retriever
-from vlmx.backends.retriever.encoder import Towers, Weights, first_line
+from vlmx.backends.retriever.encoder import Towers, Weights
 from vlmx.core.checks import suggestion
 from vlmx.core.declared import Vouched
-from vlmx.core.errors import UsageError
+from vlmx.core.errors import UsageError, first_line
 from vlmx.store.disk import Store, content_key
 from vlmx.store.fingerprint import fingerprint
 from vlmx.video.fit import Fit

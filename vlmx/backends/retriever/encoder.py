@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from vlmx.backends.checkpoint import Watch
 from vlmx.backends.device import OutOfMemory, device_kind, out_of_memory_as_item_error, release_memory, timed
-from vlmx.core.errors import ItemError, UsageError, VlmxError
+from vlmx.backends.load_checks import explained
+from vlmx.core.errors import ItemError, UsageError
 from vlmx.core.records import Timing
 from vlmx.store.disk import Store, content_key
 from vlmx.video.fit import Fit
@@ -129,15 +130,8 @@ class Embedder:
     def _load(self) -> Towers:
         source = self._weights.source
         logger.info("Loading %s on %s in %s", source, self.device, self._dtype)
-        try:
+        with explained(f"{source} on {self.device} in {self._dtype}"):
             towers = self._weights.load(self.device, self._dtype)
-        except VlmxError:
-            raise
-        except Exception as error:  # the loaders raise many classes, none of them their own
-            raise UsageError(
-                f"Cannot load {source} on {self.device} in {self._dtype}: {first_line(error)}. "
-                "Check that its files are whole and that it fits in memory."
-            ) from error
         if not np.isfinite(towers.logit_scale):
             raise UsageError(f"{source} has a logit scale that is not finite. Download or save it again.")
         return towers
@@ -150,7 +144,3 @@ class Embedder:
                 "Try dtype float32, and check its weights."
             )
         return (embeddings / lengths).astype(np.float32)
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")

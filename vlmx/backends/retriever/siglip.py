@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmx.backends.checkpoint import Checkpoint, find_checkpoint
+from vlmx.backends.load_checks import require_all_weights
 from vlmx.backends.retriever.backend import Retriever
 from vlmx.backends.retriever.encoder import Towers, Weights
 from vlmx.core.declared import Vouched
@@ -49,11 +50,7 @@ class _TransformersTowers(Towers):
         model, report = transformers.AutoModel.from_pretrained(
             source, revision=revision, dtype=getattr(torch, dtype), output_loading_info=True
         )
-        if missing := sorted(report["missing_keys"]):
-            raise UsageError(
-                f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}, "
-                "which would be left random. Download or save it again."
-            )
+        require_all_weights(report["missing_keys"], source)
         self.model = model.to(device).eval().requires_grad_(False)
         self._normalise = Normaliser.like(images, model.device, model.dtype)
         self.size = model.config.vision_config.image_size
