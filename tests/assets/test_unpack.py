@@ -14,7 +14,7 @@ from vlmx.assets.encode import transcode_to_h264
 from vlmx.assets.errors import DamagedError, FetchError
 from vlmx.assets.provenance import Provenance
 from vlmx.assets.transfer import Remote
-from vlmx.assets.unpack import Placement, Unpacker
+from vlmx.assets.unpack import Destination, Unpacker
 from vlmx.assets.video_folder import VideoFolder
 
 
@@ -26,7 +26,7 @@ def videos(tmp_path):
 def unpacker(videos, remote=None):
     folder = VideoFolder(videos, {name: videos / name for name in ("a.mp4", "b.mp4")}, Provenance(videos.parent))
     remote = remote or Remote(url="archive", path="archive")
-    return Unpacker(remote, folder, lambda member: Placement(member.name, member.name))
+    return Unpacker(remote, folder, lambda member: Destination(member.name, member.name))
 
 
 def cut(data):

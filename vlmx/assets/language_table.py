@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from vlmx.assets.encode import write_video
 from vlmx.assets.errors import FetchError
-from vlmx.assets.sources import Fetch, Source, Step
+from vlmx.assets.sources import Fetch, Source, Transfer
 from vlmx.assets.transfer import Remote
 
 logger = logging.getLogger(__name__)
@@ -50,10 +50,10 @@ class LanguageTable(Source):
         except (tf.errors.OpError, FileNotFoundError) as error:
             raise FetchError(f"Cannot read {remote.url}: {error}. Run the same command again to go on.") from error
 
-    def plan(self, job: Fetch) -> Iterator[Step]:
+    def plan(self, job: Fetch) -> Iterator[Transfer]:
         if wanted := self._wanted(job):
             action = f"{len(wanted):,} video(s), streaming the first {max(wanted) + 1:,} episodes"
-            yield Step(job.urls.get(self.name, self.url), action, None)
+            yield Transfer(job.urls.get(self.name, self.url), action, None)
 
     def _wanted(self, job: Fetch) -> dict[int, str]:
         found = (re.search(r"/video_(\d+)\.mp4$", video_id) for video_id in self.video_ids & job.videos.missing)

@@ -32,7 +32,7 @@ class Fetch:
 
 
 @dataclass(frozen=True)
-class Step:
+class Transfer:
     """One transfer that a fetch would make."""
 
     url: str
@@ -58,7 +58,7 @@ class Source(ABC):
     def fetch(self, job: Fetch) -> None: ...
 
     @abstractmethod
-    def plan(self, job: Fetch) -> Iterator[Step]:
+    def plan(self, job: Fetch) -> Iterator[Transfer]:
         """Write nothing. Videos that the steps are known to bring leave `job.videos.missing`."""
 
 
@@ -98,7 +98,7 @@ class Archives(Source):
             except DamagedError as error:  # the other archives may be sound
                 job.videos.note_failure(error)
 
-    def plan(self, job: Fetch) -> Iterator[Step]:
+    def plan(self, job: Fetch) -> Iterator[Transfer]:
         for parts in self._archives(job):
             if not self._is_needed(job):
                 continue
@@ -109,26 +109,26 @@ class Archives(Source):
                 continue
             for part in (remote, *parts[1:]):
                 if local := self._downloaded(part, job):
-                    yield Step(str(local), "unpack", 0, local.stat().st_size)
+                    yield Transfer(str(local), "unpack", 0, local.stat().st_size)
                     continue
                 size = (part if part is remote else probe(part)[0]).size_bytes
                 # Video barely compresses, so an archive's size bounds what comes out of it.
                 copy, is_kept = size or 0, self._keeps(job)
-                yield Step(part.url, "whole archive", size, copy * (1 + is_kept), 0 if is_kept else copy)
+                yield Transfer(part.url, "whole archive", size, copy * (1 + is_kept), 0 if is_kept else copy)
 
-    def _plan_members(self, remote: Remote, local: Path | None, job: Fetch) -> Iterator[Step]:
+    def _plan_members(self, remote: Remote, local: Path | None, job: Fetch) -> Iterator[Transfer]:
         unpacker = Unpacker(remote, job.videos, self.place, self.convert)
         with unpacker.open_zip(local) as archive:
             wanted = unpacker.wanted_members(archive)
-        job.videos.missing.difference_update(placement.video_id for placement in wanted)
+        job.videos.missing.difference_update(destination.video_id for destination in wanted)
         job.searched.add(remote.url)
         members = [member for parts in wanted.values() for member in parts]
         size = sum(member.file_size for member in members)
         if wanted and local:
-            yield Step(str(local), f"unpack {len(wanted):,} video(s)", 0, size, is_exact=True)
+            yield Transfer(str(local), f"unpack {len(wanted):,} video(s)", 0, size, is_exact=True)
         elif wanted:
             transfer_bytes = sum(member.compress_size for member in members)
-            yield Step(remote.url, f"{len(wanted):,} video(s) by range", transfer_bytes, size, is_exact=True)
+            yield Transfer(remote.url, f"{len(wanted):,} video(s) by range", transfer_bytes, size, is_exact=True)
 
     def _archives(self, job: Fetch) -> Iterator[Sequence[Remote]]:
         if not self._has_work(job):
@@ -212,17 +212,17 @@ class LooseFiles(Source):
                 staged = Path(shutil.move(job.downloads / remote.name, staging / remote.name))
                 job.videos.add(video_id, staged, relative, remote, "single file")
 
-    def plan(self, job: Fetch) -> Iterator[Step]:
+    def plan(self, job: Fetch) -> Iterator[Transfer]:
         for remote, video_id, _ in self._wanted(job):
             job.videos.missing.discard(video_id)
-            yield Step(remote.url, "single file", remote.size_bytes, remote.size_bytes or 0, is_exact=True)
+            yield Transfer(remote.url, "single file", remote.size_bytes, remote.size_bytes or 0, is_exact=True)
 
     def _wanted(self, job: Fetch) -> Iterator[tuple[Remote, str, str]]:
         if not self.video_ids.isdisjoint(job.videos.missing):
             for remote in hub_files(self.origin.repo_id, [self.origin.pattern], self.origin.revision):
-                placement = self.place(PurePosixPath(remote.path))
-                if placement and placement.video_id in job.videos.missing:
-                    yield remote, placement.video_id, placement.path
+                destination = self.place(PurePosixPath(remote.path))
+                if destination and destination.video_id in job.videos.missing:
+                    yield remote, destination.video_id, destination.path
 
 
 def _web_file(url: str, name: str, job: Fetch) -> Remote:

@@ -35,7 +35,7 @@ _DAMAGE = (
 
 
 @dataclass(frozen=True)
-class Placement:
+class Destination:
     """Where a member of an archive belongs."""
 
     video_id: str
@@ -45,7 +45,7 @@ class Placement:
     """The member is one picture of a video that is a folder of them."""
 
 
-Place = Callable[[PurePosixPath], Placement | None]
+Place = Callable[[PurePosixPath], Destination | None]
 Convert = Callable[[Path, Path], None]
 """Makes a video file (the second path) from an unpacked file or folder (the first)."""
 
@@ -57,17 +57,17 @@ class Unpacker:
     place: Place
     convert: Convert | None = None
 
-    def wanted_members(self, archive: zipfile.ZipFile) -> dict[Placement, list[zipfile.ZipInfo]]:
+    def wanted_members(self, archive: zipfile.ZipFile) -> dict[Destination, list[zipfile.ZipInfo]]:
         """The members of each video that the folder lacks, in the archive's order."""
-        members: dict[Placement, list[zipfile.ZipInfo]] = defaultdict(list)
+        members: dict[Destination, list[zipfile.ZipInfo]] = defaultdict(list)
         for member in sorted(archive.infolist(), key=lambda member: member.header_offset):
-            if placement := self._placement(member.filename, not member.is_dir()):
-                members[placement].append(member)
-        wanted: dict[str, Placement] = {}
-        for placement, parts in members.items():
-            if self._is_wanted(placement.video_id, sum(part.file_size for part in parts)):
-                wanted.setdefault(placement.video_id, placement)
-        return {placement: members[placement] for placement in wanted.values()}
+            if destination := self._destination(member.filename, not member.is_dir()):
+                members[destination].append(member)
+        wanted: dict[str, Destination] = {}
+        for destination, parts in members.items():
+            if self._is_wanted(destination.video_id, sum(part.file_size for part in parts)):
+                wanted.setdefault(destination.video_id, destination)
+        return {destination: members[destination] for destination in wanted.values()}
 
     @contextmanager
     def open_zip(self, local: Path | None) -> Iterator[zipfile.ZipFile]:
@@ -90,37 +90,37 @@ class Unpacker:
                 archive.fp.expect((member.header_offset, stops[member.header_offset]) for member in members)
             damage = None
             with progress_bar(self.remote.name, total_bytes) as bar:
-                for placement, parts in wanted.items():
+                for destination, parts in wanted.items():
                     try:
                         with self._naming_damage():
                             for member in parts:
                                 with archive.open(member) as source:
-                                    _stage(source, staging, placement, member.filename, bar)
+                                    _stage(source, staging, destination, member.filename, bar)
                     except DamagedError as error:  # each member has its own checksum, so the others may be sound
                         damage = error
                     else:
-                        self._finish(staging, placement, "whole archive" if local else "range requests")
+                        self._finish(staging, destination, "whole archive" if local else "range requests")
             if damage is not None:
                 raise damage
 
     def unpack_tar(self, parts: Sequence[Path]) -> None:
         """A tar has one checksum, at its end, so all its videos wait for that."""
-        staged: dict[str, Placement] = {}
+        staged: dict[str, Destination] = {}
         with self._naming_damage(), self.folder.staging() as staging:
             with _decompressed(parts) as file, progress_bar(self.remote.name, None) as bar:
                 with tarfile.open(fileobj=file, mode="r|") as archive:
                     for member in archive:
-                        placement = self._placement(member.name, member.isfile())
-                        if placement and self._is_wanted(placement.video_id, member.size):
+                        destination = self._destination(member.name, member.isfile())
+                        if destination and self._is_wanted(destination.video_id, member.size):
                             source = archive.extractfile(member)
-                            if source and staged.setdefault(placement.video_id, placement) == placement:
-                                _stage(source, staging, placement, member.name, bar)
+                            if source and staged.setdefault(destination.video_id, destination) == destination:
+                                _stage(source, staging, destination, member.name, bar)
                 while file.read(CHUNK_BYTES):
                     pass
-            for placement in tqdm(staged.values(), desc=self.remote.name, unit="video", leave=False, disable=None):
-                self._finish(staging, placement, "whole archive")
+            for destination in tqdm(staged.values(), desc=self.remote.name, unit="video", leave=False, disable=None):
+                self._finish(staging, destination, "whole archive")
 
-    def _placement(self, name: str, is_file: bool) -> Placement | None:
+    def _destination(self, name: str, is_file: bool) -> Destination | None:
         if not is_file:  # never made, and some tools list the root as a folder named /
             return None
         if not stays_inside(name):
@@ -137,8 +137,8 @@ class Unpacker:
         self.folder.confirm(video_id, size_bytes, self.remote)
         return False
 
-    def _finish(self, staging: Path, placement: Placement, method: str) -> None:
-        staged = staging / placement.path
+    def _finish(self, staging: Path, destination: Destination, method: str) -> None:
+        staged = staging / destination.path
         if self.convert is not None:
             unpacked, staged = staged, staging / "converted.mp4"
             try:
@@ -146,7 +146,7 @@ class Unpacker:
             except FetchError as error:
                 self.folder.note_failure(error)
                 return
-        self.folder.add(placement.video_id, staged, placement.path, self.remote, method)
+        self.folder.add(destination.video_id, staged, destination.path, self.remote, method)
 
     @contextmanager
     def _naming_damage(self) -> Iterator[None]:
@@ -158,15 +158,15 @@ class Unpacker:
             raise FetchError(f"Cannot unpack {self.remote.name}: {error}. Unpack it by hand.") from error
 
 
-def _stage(source: IO[bytes], staging: Path, placement: Placement, member_name: str, bar: tqdm) -> None:
-    target = staging / placement.path
-    if placement.is_frame:
+def _stage(source: IO[bytes], staging: Path, destination: Destination, member_name: str, bar: tqdm) -> None:
+    target = staging / destination.path
+    if destination.is_frame:
         target /= PurePosixPath(member_name.replace("\\", "/")).name
     target.parent.mkdir(parents=True, exist_ok=True)
     with target.open("wb") as file:
         while chunk := source.read(CHUNK_BYTES):
             bar.update(file.write(chunk))
-        if not placement.is_frame:
+        if not destination.is_frame:
             file.flush()
             os.fsync(file.fileno())
 

@@ -39,7 +39,7 @@ class FrameBackend(PipelineBackend):
             settings=replace(settings, cache_mode="dense"),
             store=Store.for_run(settings),
             sampler=Sampler.for_run(settings, benchmark.sampling, size, NativeRule(block_px=1)),
-            generator=_Replies(self),
+            generator=_FrameGenerator(self),
         )
         own = settings.changed(*DECODING)
         notes = [f"{type(self).__name__} chooses its own tokens, so vlmx cannot apply {', '.join(own)}."] if own else []
@@ -60,7 +60,7 @@ def refuse_reuse(settings: Settings, planner: Planner | None, reason: str) -> No
             )
 
 
-class _Replies:
+class _FrameGenerator:
     is_replayable = False
 
     def __init__(self, backend: FrameBackend) -> None:

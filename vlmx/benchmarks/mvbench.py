@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from vlmx.assets.sources import Archives, OnHub, Source
-from vlmx.assets.unpack import Placement
+from vlmx.assets.unpack import Destination
 from vlmx.benchmarks.prompts import choice_prompt, lettered
 from vlmx.benchmarks.published.benchmark import Protocol, PublishedBenchmark
 from vlmx.benchmarks.published.hub_tables import HubRow, index_of_answer, relative_video, table_rows
@@ -21,29 +21,29 @@ from vlmx.core.records import Clip, Item, Prompt, View
 
 
 @dataclass(frozen=True)
-class _Task:
+class _Videos:
     folder: str
     """Its first part names the archive."""
     has_bounds: bool = False
 
 
-_STAR = _Task("star/Charades_v1_480", has_bounds=True)
-_CLEVRER = _Task("clevrer/video_validation")
-_PERCEPTION = _Task("perception/videos")
-_TVQA = _Task("tvqa/frames_fps3_hq", has_bounds=True)
-_NTU = _Task("nturgbd")
+_STAR = _Videos("star/Charades_v1_480", has_bounds=True)
+_CLEVRER = _Videos("clevrer/video_validation")
+_PERCEPTION = _Videos("perception/videos")
+_TVQA = _Videos("tvqa/frames_fps3_hq", has_bounds=True)
+_NTU = _Videos("nturgbd")
 
 TASKS = {
-    "action_antonym": _Task("ssv2_video"),
+    "action_antonym": _Videos("ssv2_video"),
     "action_count": _PERCEPTION,
-    "action_localization": _Task("sta/sta_video", has_bounds=True),
+    "action_localization": _Videos("sta/sta_video", has_bounds=True),
     "action_prediction": _STAR,
     "action_sequence": _STAR,
     "character_order": _PERCEPTION,
     "counterfactual_inference": _CLEVRER,
-    "egocentric_navigation": _Task("vlnqa"),
+    "egocentric_navigation": _Videos("vlnqa"),
     "episodic_reasoning": _TVQA,
-    "fine_grained_action": _Task("Moments_in_Time_Raw/videos"),
+    "fine_grained_action": _Videos("Moments_in_Time_Raw/videos"),
     "fine_grained_pose": _NTU,
     "moving_attribute": _CLEVRER,
     "moving_count": _CLEVRER,
@@ -51,9 +51,9 @@ TASKS = {
     "object_existence": _CLEVRER,
     "object_interaction": _STAR,
     "object_shuffle": _PERCEPTION,
-    "scene_transition": _Task("scene_qa/video"),
+    "scene_transition": _Videos("scene_qa/video"),
     "state_change": _PERCEPTION,
-    "unexpected_action": _Task("FunQA_test/test"),
+    "unexpected_action": _Videos("FunQA_test/test"),
 }
 
 Profile = Literal["predecessor18", "hosted19", "all"]
@@ -177,7 +177,7 @@ class MVBench(PublishedBenchmark):
         ]
 
 
-def _place(member: PurePosixPath) -> Placement:
+def _place(member: PurePosixPath) -> Destination:
     is_frame = member.is_relative_to(_TVQA.folder)
     path = (member.parent if is_frame else member).as_posix()
-    return Placement(path.removeprefix(f"{_SUPPLEMENT}/"), path, is_frame)
+    return Destination(path.removeprefix(f"{_SUPPLEMENT}/"), path, is_frame)

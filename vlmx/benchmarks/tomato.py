@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Literal, get_args
 
 from vlmx.assets.sources import Archives, OnHub, OnWeb, Source, drive_url
-from vlmx.assets.unpack import Placement
+from vlmx.assets.unpack import Destination
 from vlmx.benchmarks.prompts import choice_prompt
 from vlmx.benchmarks.published.benchmark import Protocol, PublishedBenchmark
 from vlmx.benchmarks.published.hub_tables import HubRow, relative_video, table_rows
@@ -121,6 +121,6 @@ class Tomato(PublishedBenchmark):
         ]
 
 
-def _place(member: PurePosixPath) -> Placement:
+def _place(member: PurePosixPath) -> Destination:
     video = "/".join(member.parts[-2:])
-    return Placement(video, video)
+    return Destination(video, video)

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
 from vlmx.assets.sources import Archives, OnHub, Source
-from vlmx.assets.unpack import Placement
+from vlmx.assets.unpack import Destination
 from vlmx.benchmarks.prompts import choice_prompt, subtitles_heading
 from vlmx.benchmarks.published.benchmark import Protocol, PublishedBenchmark, is_video
 from vlmx.benchmarks.published.hub_tables import HubRow, relative_video, table_rows
@@ -135,8 +135,8 @@ class VideoMME(PublishedBenchmark):
         return [Archives(name="videomme", origin=origin, video_ids=video_ids, place=place_by_stem, is_bulk=True)]
 
 
-def place_by_stem(member: PurePosixPath) -> Placement | None:
-    return Placement(member.stem, member.name) if is_video(member.name) else None
+def place_by_stem(member: PurePosixPath) -> Destination | None:
+    return Destination(member.stem, member.name) if is_video(member.name) else None
 
 
 def _check_subtitles(source: Path, items: Sequence[Item]) -> None:

@@ -13,7 +13,7 @@ from vlmx.core.declared import Tuned
 from vlmx.core.records import Clip, Item, Outcome, Prompt, Query, View
 from vlmx.core.settings import CacheMode, Settings
 
-Task = Literal["choice", "grounding"]
+TaskKind = Literal["choice", "grounding"]
 Sampling = Literal["uniform", "segment_centres"]
 
 
@@ -22,7 +22,7 @@ class BenchmarkInfo:
     """How a benchmark is sampled and scored. It is saved with each run, so scoring again needs no dataset."""
 
     name: str
-    task: Task = "choice"
+    task: TaskKind = "choice"
     headline: Literal["accuracy", "pair_accuracy", "miou"] = "accuracy"
     average: Literal["micro", "macro"] = "micro"
     """Over items, or the unweighted mean of the groups."""

@@ -85,7 +85,7 @@ class _Time:
 
 
 @dataclass(frozen=True)
-class _Span:
+class _Stated:
     start: int
     end: int
     interval_s: Interval | None
@@ -120,7 +120,7 @@ def parse_interval(text: str, *, truncated: bool = False) -> Interval | None:
     return spans[0].interval_s if len({span.interval_s for span in spans}) == 1 else None
 
 
-def _is_alternative(text: str, first: _Span, second: _Span) -> bool:
+def _is_alternative(text: str, first: _Stated, second: _Stated) -> bool:
     gap = text[first.end : second.start]
     return first.interval_s != second.interval_s and bool(re.search(r"\b(?:or|and|again|also)\b|^\W*$", gap))
 
@@ -142,7 +142,7 @@ def _time(match: re.Match[str]) -> _Time:
     return _Time(*match.span(), sum(amount * (unit_s or 1.0) for amount, unit_s in parts), 1.0, has_parts=True)
 
 
-def _span(text: str, first: _Time, second: _Time) -> _Span:
+def _span(text: str, first: _Time, second: _Time) -> _Stated:
     one = round(first.amount * (first.unit_s or second.unit_s or 1.0), 9)
     other = round(second.amount * (second.unit_s or first.unit_s or 1.0), 9)
     has_bare_end = any(time.unit_s is None and time.amount > 0 for time in (first, second))
@@ -154,10 +154,10 @@ def _span(text: str, first: _Time, second: _Time) -> _Span:
         or _UNSURE_AFTER.match(text, second.end)
         or text.startswith(" or ", first.end)
     )
-    return _Span(first.start, second.end, None if is_unsure else (min(one, other), max(one, other)))
+    return _Stated(first.start, second.end, None if is_unsure else (min(one, other), max(one, other)))
 
 
-def _ranges(text: str, times: list[_Time]) -> tuple[list[_Span], list[_Time]]:
+def _ranges(text: str, times: list[_Time]) -> tuple[list[_Stated], list[_Time]]:
     """The intervals written as "a - b", "between a and b" or "[a, b]", and the times that are left over."""
     spans, loose = [], []
     position = 0
@@ -190,7 +190,7 @@ def _is_range(text: str, first: _Time, second: _Time) -> bool:
     )
 
 
-def _named_ends(text: str, times: list[_Time]) -> list[_Span]:
+def _named_ends(text: str, times: list[_Time]) -> list[_Stated]:
     """The intervals whose ends are named: "starts at a. It ends at b", {"start": a, "end": b}, "lasts b"."""
     spans, previous_end = [], 0
     named: dict[str, _Time] = {}
@@ -205,7 +205,7 @@ def _named_ends(text: str, times: list[_Time]) -> list[_Span]:
         if is_length and "start" in named:
             start = named.pop("start")
             start_s, length_s = (each.amount * (each.unit_s or 1.0) for each in (start, time))
-            spans.append(_Span(start.start, time.end, (start_s, round(start_s + length_s, 9))))
+            spans.append(_Stated(start.start, time.end, (start_s, round(start_s + length_s, 9))))
         elif roles:
             role = "start" if roles[-1]["start"] or roles[-1]["opens"] else "end"
             if role in named and named[role].amount != time.amount:

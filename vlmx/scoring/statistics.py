@@ -42,7 +42,7 @@ def units_to_tell(strata: Sequence[Stratum]) -> int | None:
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _Units:
     """One stratum scaled to [0, 1], with equal units merged and sorted so that their order cannot matter."""
 
     sums: NDArray
@@ -67,8 +67,8 @@ class _Sample:
         """Kish's count: how many units of equal size these are worth."""
         return self.items**2 / float(self.repeats @ self.counts**2)
 
-    def mirrored(self) -> "_Sample":
-        return _Sample(self.counts - self.sums, self.counts, self.repeats)
+    def mirrored(self) -> "_Units":
+        return _Units(self.counts - self.sums, self.counts, self.repeats)
 
     def tilted_mean(self, multiplier: float) -> float:
         """The mean of the likeliest population under a Lagrange multiplier that pulls the mean down."""
@@ -87,7 +87,7 @@ class _Sample:
         return ceiling if imbalance(ceiling) >= 0 else brentq(imbalance, 0.0, ceiling)
 
 
-def _samples(strata: Sequence[Stratum], lowest: float) -> list[_Sample]:
+def _samples(strata: Sequence[Stratum], lowest: float) -> list[_Units]:
     if not len(strata):
         raise ValueError("An interval needs at least one stratum.")
     samples = []
@@ -99,19 +99,19 @@ def _samples(strata: Sequence[Stratum], lowest: float) -> list[_Sample]:
         if not ((scaled >= -_TOLERANCE) & (scaled <= counts + _TOLERANCE)).all():
             raise ValueError(f"Each unit's mean must lie in [{lowest:g}, 1].")
         units, repeats = np.unique(scaled.clip(0, counts) + 1j * counts, return_counts=True)
-        samples.append(_Sample(units.real.copy(), units.imag.copy(), repeats.astype(float)))
+        samples.append(_Units(units.real.copy(), units.imag.copy(), repeats.astype(float)))
     return samples
 
 
-def _mean(samples: Sequence[_Sample]) -> float:
+def _mean(samples: Sequence[_Units]) -> float:
     return math.fsum(sample.mean for sample in samples) / len(samples)
 
 
-def _interval(samples: Sequence[_Sample]) -> tuple[float, float]:
+def _interval(samples: Sequence[_Units]) -> tuple[float, float]:
     return _lower_bound(samples), 1 - _lower_bound([sample.mirrored() for sample in samples])
 
 
-def _lower_bound(samples: Sequence[_Sample]) -> float:
+def _lower_bound(samples: Sequence[_Units]) -> float:
     """Inverts the score test, whose statistic is the multiplier times the distance that it pulls the mean."""
     from scipy.optimize import brentq
     from scipy.special import betaincinv

@@ -18,7 +18,7 @@ from vlmx.core.records import Timing, Visual
 
 
 @dataclass(frozen=True)
-class _Turn:
+class _MlxTurn:
     request: Request
     text: str
     token_ids: list[int]
@@ -48,7 +48,7 @@ class MlxGenerator:
         except Exception as error:
             yield from ((request, error) for request in requests)
             return
-        turns: dict[tuple[str, str], list[_Turn]] = {}
+        turns: dict[tuple[str, str], list[_MlxTurn]] = {}
         for request in requests:
             try:
                 head, rest = cut(loaded, format, text := chat.chat_text(loaded, format, request), request.shown)
@@ -56,7 +56,7 @@ class MlxGenerator:
             except Exception as error:
                 yield request, error
             else:
-                turns.setdefault((request.visual_key, head), []).append(_Turn(request, text, token_ids))
+                turns.setdefault((request.visual_key, head), []).append(_MlxTurn(request, text, token_ids))
         for (visual_key, head), together in turns.items():
             prefill = _Prefill(head)
             for turn in together:
@@ -69,7 +69,7 @@ class MlxGenerator:
             prefill.cache = None
             mx.clear_cache()
 
-    def _reply(self, turn: _Turn, visual: Visual | Shown, prefill: _Prefill) -> Reply:
+    def _reply(self, turn: _MlxTurn, visual: Visual | Shown, prefill: _Prefill) -> Reply:
         from mlx_vlm.models.cache import make_prompt_cache
 
         loaded, request, timing = self._placement.loaded(), turn.request, Timing()

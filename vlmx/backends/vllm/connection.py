@@ -16,7 +16,7 @@ from urllib.parse import quote, urlsplit
 
 from vlmx.backends.device import timed
 from vlmx.backends.vllm.failures import FOR_VLLM, Advice, Cause, RequestFailed, explain
-from vlmx.backends.vllm.line import Line
+from vlmx.backends.vllm.line import HttpLine
 from vlmx.core.errors import UsageError
 from vlmx.core.records import Timing
 
@@ -69,8 +69,8 @@ class Connection:
         self._key_variable, self._key = key_variable, _read_key(key_variable)
         self._timeout_s, self._retries, self._advice = timeout_s, retries, advice
         self._slots, self._closed, self._lock = threading.Semaphore(concurrency), threading.Event(), threading.Lock()
-        self._lines: list[Line] = []
-        self._idle_lines: list[Line] = []
+        self._lines: list[HttpLine] = []
+        self._idle_lines: list[HttpLine] = []
         self._paused_until_s = -math.inf
 
     def call(self, url: str, body: Mapping[str, Any] | None = None, timing: Timing | None = None) -> Json:
@@ -109,11 +109,11 @@ class Connection:
             line.close()
 
     @contextmanager
-    def _line(self) -> Iterator[Line]:
+    def _line(self) -> Iterator[HttpLine]:
         with self._lock:
             self.require_open()
             if not self._idle_lines:
-                self._lines.append(Line(self.base_url, self._key, self._timeout_s))
+                self._lines.append(HttpLine(self.base_url, self._key, self._timeout_s))
                 self._idle_lines.append(self._lines[-1])
             line = self._idle_lines.pop()
         try:
@@ -129,7 +129,7 @@ class Connection:
                 logger.warning("The server asks for a pause of %.0f s (Retry-After), so the run waits.", wait_s)
             self._paused_until_s = max(self._paused_until_s, until_s)
 
-    def _attempt(self, line: Line, url: str, body: Mapping[str, Any] | None) -> tuple[Json | RequestFailed, float]:
+    def _attempt(self, line: HttpLine, url: str, body: Mapping[str, Any] | None) -> tuple[Json | RequestFailed, float]:
         """The reply or the failure, and the wait that the server asked for.
 
         A failure is returned, not raised, so that no traceback leads back to the client's error and the key in it.

@@ -22,7 +22,7 @@ _ON_DEVICE = threading.Lock()  # clips are packed on the threads that send them,
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class FeatureLayout:
     """The features that a model takes."""
 
     model_type: str
@@ -33,7 +33,7 @@ class Layout:
     frames_per_step: int
 
     @classmethod
-    def of(cls, config: dict[str, Any]) -> "Layout":
+    def of(cls, config: dict[str, Any]) -> "FeatureLayout":
         vision = config.get("vision_config", {})
         return cls(
             model_type=str(config.get("model_type")),
@@ -47,7 +47,7 @@ class Layout:
 
 @dataclass(frozen=True, kw_only=True)
 class Packer:
-    served: Layout
+    served: FeatureLayout
     as_video: bool
     tell_times: bool
 

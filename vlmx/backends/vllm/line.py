@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 _CONNECT_TIMEOUT_S = 10.0
 
 
-class Line:
+class HttpLine:
     """The client's own timeout bounds each read, so it never ends a reply that trickles."""
 
     def __init__(self, base_url: str, key: str, timeout_s: float) -> None:

@@ -14,7 +14,7 @@ from vlmx.backends.local.framing import Input, framing
 from vlmx.backends.local.tower_alone import TowerPlacement
 from vlmx.backends.modes import described_sizing
 from vlmx.backends.stages.controls import Shown
-from vlmx.backends.vllm.embeddings import Layout, Packer
+from vlmx.backends.vllm.embeddings import FeatureLayout, Packer
 from vlmx.backends.vllm.failures import RequestFailed
 from vlmx.backends.vllm.generator import letter_logprobs
 from vlmx.backends.vllm.preflight import Server, card_of, require_unresized
@@ -53,7 +53,7 @@ def find_tower(
 ) -> OwnTower:
     """Frames are sized as for the same checkpoint run locally."""
     checkpoint = find_checkpoint(name, None, store, key="model.encoder")
-    if (layout := Layout.of(checkpoint.config())).model_type not in _MODEL_TYPES:
+    if (layout := FeatureLayout.of(checkpoint.config())).model_type not in _MODEL_TYPES:
         raise UsageError(
             f"model.encoder={name} is a {layout.model_type} model, and vlmx knows how vLLM takes features only for "
             f"{' and '.join(_MODEL_TYPES)}. Leave out model.encoder, or run the model locally."
@@ -91,10 +91,10 @@ def require_served(tower: OwnTower, server: Server, served_files: str) -> float:
     return gap
 
 
-def _require_layout(name: str, ours: Layout, served_files: str) -> None:
+def _require_layout(name: str, ours: FeatureLayout, served_files: str) -> None:
     """By the served model's config, since to try features of another width would kill the server."""
     try:
-        theirs = Layout.of(Checkpoint.latest(served_files).config())
+        theirs = FeatureLayout.of(Checkpoint.latest(served_files).config())
     except (UsageError, OSError, ValueError):
         raise UsageError(
             f"model.encoder is checked against the served model's config.json, and vlmx finds none at {served_files}. "

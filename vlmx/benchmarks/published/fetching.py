@@ -17,7 +17,7 @@ from vlmx.assets.download import download, matches
 from vlmx.assets.errors import FetchError
 from vlmx.assets.hub import hub_files
 from vlmx.assets.provenance import Provenance
-from vlmx.assets.sources import Fetch, Source, Step
+from vlmx.assets.sources import Fetch, Source, Transfer
 from vlmx.assets.transfer import Remote
 from vlmx.assets.video_folder import VideoFolder
 from vlmx.benchmarks.published.benchmark import PublishedBenchmark
@@ -49,7 +49,7 @@ class FetchOptions:
 class FetchPlan:
     """What a fetch would do."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[Transfer, ...]
     video_count: int = 0
     missing_count: int = 0
     notes: tuple[str, ...] = ()
@@ -85,7 +85,7 @@ def plan_fetch(benchmark: PublishedBenchmark, options: FetchOptions, select: Sel
     tables = [] if options.mode == "assets" else _tables(benchmark)
     stale = [table for table in tables if not _is_current(table, benchmark.tables_dir, provenance)]
     size = sum(table.size_bytes or 0 for table in stale)
-    steps = [Step(f"{benchmark.repo_id} on the hub", f"{len(stale)} table file(s)", size, size)] if stale else []
+    steps = [Transfer(f"{benchmark.repo_id} on the hub", f"{len(stale)} table file(s)", size, size)] if stale else []
     if options.mode == "metadata":
         return FetchPlan(steps=tuple(steps))
     with tempfile.TemporaryDirectory() as scratch:

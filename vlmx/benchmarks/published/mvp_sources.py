@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from vlmx.assets.encode import pictures_to_video, transcode_to_h264
 from vlmx.assets.language_table import LanguageTable
 from vlmx.assets.sources import Archives, OnHub, OnWeb, Source, drive_url
-from vlmx.assets.unpack import Convert, Place, Placement
+from vlmx.assets.unpack import Convert, Destination, Place
 
 CHARADES_VIDEOS = OnWeb(
     "https://ai2-public-datasets.s3-us-west-2.amazonaws.com/charades/Charades_v1_480.zip", "Charades_v1_480.zip"
@@ -69,20 +69,20 @@ def video_sources(video_ids: frozenset[str]) -> list[Source]:
     return [*sources, LanguageTable(name=name, url=url, video_ids=held_by[name], licence_url=_LICENCE_URLS[name])]
 
 
-def _place_under(folder: str, member: PurePosixPath) -> Placement:
+def _place_under(folder: str, member: PurePosixPath) -> Destination:
     """The archive's top folder, whatever its name, becomes `folder`."""
     video = "/".join([folder, *(member.parts[1:] or member.parts)])
-    return Placement(video, video)
+    return Destination(video, video)
 
 
-def _place_ssv2(member: PurePosixPath) -> Placement | None:
+def _place_ssv2(member: PurePosixPath) -> Destination | None:
     video = f"ssv2/{member.stem}.mp4"
-    return Placement(video, video) if member.suffix == ".webm" else None
+    return Destination(video, video) if member.suffix == ".webm" else None
 
 
-def _place_intphys(member: PurePosixPath) -> Placement | None:
+def _place_intphys(member: PurePosixPath) -> Destination | None:
     """`dev/O1/01/1/scene/scene_001.png` is a frame of `_O1_01_1.mp4`. Depth maps and masks lie beside `scene`."""
     if member.parent.name != "scene" or member.suffix != ".png":
         return None
     video = f"intphys/_{'_'.join(member.parts[-5:-2])}.mp4"
-    return Placement(video, video, is_frame=True)
+    return Destination(video, video, is_frame=True)

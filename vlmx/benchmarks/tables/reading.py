@@ -25,7 +25,7 @@ _BARE_NA = re.compile(r"(?<![^,\t;|\n]) *NA(?![^,\t;|\n])")
 _KEY = re.compile(r"key_\d")
 _NOT_SPACE = re.compile(r"\S")
 
-Line = tuple[str, Sequence[Any]]
+PlacedCells = tuple[str, Sequence[Any]]
 """A place in the file, and the cells there from left to right."""
 
 
@@ -85,7 +85,7 @@ def _row(place: str, pairs: Iterable[tuple[Any, Any]]) -> TableRow:
     return TableRow(place, cells)
 
 
-def _header_index(lines: Sequence[Line], required: Sequence[str]) -> int | None:
+def _header_index(lines: Sequence[PlacedCells], required: Sequence[str]) -> int | None:
     return next((n for n, (_, cells) in enumerate(lines[:_HEADER_WITHIN_ROWS]) if _is_header(cells, required)), None)
 
 
@@ -96,7 +96,9 @@ def _no_header(path: Path, required: Sequence[str]) -> UsageError:
     )
 
 
-def _under_header(path: Path, lines: Sequence[Line], required: Sequence[str], is_text: bool) -> Iterator[TableRow]:
+def _under_header(
+    path: Path, lines: Sequence[PlacedCells], required: Sequence[str], is_text: bool
+) -> Iterator[TableRow]:
     start = _header_index(lines, required)
     if start is None:
         raise _no_header(path, required)
@@ -127,7 +129,7 @@ def _read_delimited(path: Path, text: str, required: Sequence[str]) -> Iterator[
     below_title = text.split("\n", skipped)[-1]
     stream = io.StringIO(below_title)
     reader = csv.reader(stream, delimiter=separator, skipinitialspace=True, strict=True)
-    lines: list[Line] = []
+    lines: list[PlacedCells] = []
     line, start = skipped + 1, 0
     usual_limit = csv.field_size_limit(MAX_CELL_CHARS)
     try:
