@@ -11,6 +11,7 @@ import json
 import statistics
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from footage import bench_video
 from workload import describe_stages, parser_for, run_timed, run_vlmx, stage_seconds, tiny_qwen, write_table
@@ -43,18 +44,23 @@ def text(doc, *_):
 """
 
 
-def time_peer(python: Path, folder: Path, table: Path, model: Path) -> float:
+def run_peer(python: Path, folder: Path, table: Path, hooks: str, model_args: str) -> tuple[float, list[Any]]:
+    """Its seconds, and its record of each question."""
     (folder / "task").mkdir(parents=True)
     (folder / "task/bench.yaml").write_text(PEER_TASK.format(table=table))
-    (folder / "task/hooks.py").write_text(PEER_HOOKS)
-    settings = f"pretrained={model},device=cpu,device_map=cpu,max_num_frames=32,max_pixels=65536,min_pixels=4096"
-    command = [str(python), "-m", "lmms_eval", "--model", "qwen3_vl", "--model_args", settings, "--tasks", "bench"]
-    command += ["--include_path", "task", "--batch_size", "1", "--log_samples", "--output_path", "results"]
+    (folder / "task/hooks.py").write_text(hooks)
+    command = [str(python.absolute()), "-m", "lmms_eval", "--model", "qwen3_vl", "--tasks", "bench"]
+    command += ["--model_args", f"device=cpu,device_map=cpu,{model_args}", "--include_path", "task"]
+    command += ["--batch_size", "1", "--log_samples", "--output_path", "results"]
     cost = run_timed(command, folder, PEER_ENVIRONMENT | {"HF_DATASETS_CACHE": str(folder / "datasets")})
-    samples = [json.loads(line) for path in folder.rglob("*samples*.jsonl") for line in path.read_text().splitlines()]
-    if len(samples) != len(table.read_text().splitlines()):
+    samples = [sample for path in folder.rglob("*samples*.jsonl") for sample in read_lines(path)]
+    if len(samples) != len(read_lines(table)):
         raise SystemExit(f"lmms-eval answered {len(samples)} questions:\n{cost.output[-3000:]}")
-    return cost.seconds
+    return cost.seconds, samples
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().split("\n") if line]
 
 
 def main() -> None:
@@ -74,7 +80,8 @@ def main() -> None:
         work = Path(temporary)
         table, model = write_table(work / "questions.jsonl", rows), tiny_qwen(work / "model")
         for number in range(arguments.repeats):
-            peer_s = time_peer(arguments.peer_python.absolute(), work / f"peer{number}", table, model)
+            model_args = f"pretrained={model},max_num_frames=32,max_pixels=65536,min_pixels=4096"
+            peer_s, _ = run_peer(arguments.peer_python, work / f"peer{number}", table, PEER_HOOKS, model_args)
             ours = run_vlmx(work / f"ours{number}", table, f"model.name={model}", *OURS, *PROTOCOL, "output_dir=run")
             run = vlmx.load_run(work / f"ours{number}/run")
             if [len(row["frame_times_s"]) for row in run.rows()] != [32] * len(rows):

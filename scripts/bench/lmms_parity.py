@@ -4,15 +4,14 @@ cold_process.py says how to install the peer. It runs with its defaults, in bflo
 frames that it reads and the tokens that it generates from. The exit status is 1 if anything differs.
 """
 
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import av
 import transformers
-from cold_process import PEER_ENVIRONMENT, PEER_TASK
-from workload import footage_questions, parser_for, run_timed, run_vlmx, tiny_qwen, write_table
+from cold_process import read_lines, run_peer
+from workload import footage_questions, parser_for, run_vlmx, tiny_qwen, write_table
 
 import vlmx
 
@@ -59,10 +58,6 @@ def text(doc, *_):
 """
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text().split("\n") if line]
-
-
 def writing_letters(model: Path) -> Path:
     """Most of a random model's bytes decode to one replacement character, which would make any two replies equal."""
     network = transformers.AutoModelForImageTextToText.from_pretrained(model)
@@ -74,20 +69,8 @@ def writing_letters(model: Path) -> Path:
 
 
 def of_peer(python: Path, folder: Path, table: Path, model: Path) -> dict[str, dict[str, Any]]:
-    (folder / "task").mkdir(parents=True)
-    (folder / "task/bench.yaml").write_text(PEER_TASK.format(table=table))
-    (folder / "task/hooks.py").write_text(PEER_HOOKS)
-    command = [str(python), "-m", "lmms_eval", "--model", "qwen3_vl", "--tasks", "bench", "--include_path", "task"]
-    command += [
-        "--model_args",
-        f"pretrained={model},device=cpu,device_map=cpu,enable_thinking=False",
-    ]  # the tiny template would think
-    command += ["--batch_size", "1", "--log_samples", "--output_path", "results"]
-    cost = run_timed(command, folder, PEER_ENVIRONMENT | {"HF_DATASETS_CACHE": str(folder / "datasets")})
-    questions = read_lines(table)
-    samples = [sample for path in folder.rglob("*samples*.jsonl") for sample in read_lines(path)]
-    if len(samples) != len(questions):
-        raise SystemExit(f"lmms-eval answered {len(samples)} questions:\n{cost.output[-3000:]}")
+    model_args = f"pretrained={model},enable_thinking=False"  # the tiny template would think
+    questions, (_, samples) = read_lines(table), run_peer(python, folder, table, PEER_HOOKS, model_args)
     seen = {each["id"]: each for each in read_lines(folder / "seen.jsonl")}
     for sample in samples:
         seen[questions[sample["doc_id"]]["id"]]["reply"] = sample["filtered_resps"].strip()
@@ -119,7 +102,7 @@ def main() -> None:
         work = Path(temporary)
         rows = footage_questions(arguments.footage_dir, VIDEOS, arguments.per_video)
         table, model = write_table(work / "questions.jsonl", rows), writing_letters(tiny_qwen(work / "model"))
-        theirs = of_peer(arguments.peer_python.absolute(), work / "peer", table, model)
+        theirs = of_peer(arguments.peer_python, work / "peer", table, model)
         ours = of_ours(work / "ours", table, model)
     differences = 0
     for fact in ("frames", "shape", "visual_tokens", "prompt_tokens", "reply"):
