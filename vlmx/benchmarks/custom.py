@@ -121,9 +121,6 @@ class Custom(Benchmark):
             logger.warning("%s: %d row(s) have no group, so they form the group `all`.", name, count)
         return tuple(item for _, item in read), faults
 
-    def _refusal(self, row: TableRow, cause: str) -> UsageError:
-        return UsageError(f"{self.path}, {row.place}: {cause}.")
-
     def _check_columns(self, rows: Sequence[TableRow]) -> list[str]:
         """Returns those that hold options. A misspelt optional column would otherwise change results unseen."""
         columns = {column: row for row in reversed(rows) for column in row.cells}
@@ -135,11 +132,10 @@ class Custom(Benchmark):
         for column in unknown:
             meant = _likely_meant(column, is_choice=bool(options) or "options" in columns)
             if meant and meant not in columns[column].cells:
-                cause = (
-                    f"the column {column} is not known. Name it {meant}, here or in benchmark.columns, "
-                    f"or note_{column} to have it ignored"
+                raise UsageError(
+                    f"{self.path}, {columns[column].place}: the column {column} is not known. Name it {meant}, "
+                    f"here or in benchmark.columns, or note_{column} to have it ignored."
                 )
-                raise self._refusal(columns[column], cause)
         if unknown:
             logger.warning("%s: these columns are not used: %s.", self.path.name, ", ".join(unknown))
         return options
