@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from vlmx.analysis.clocks import device_of, seconds_of
 from vlmx.core.errors import UsageError
 from vlmx.runs.folder.files import Run
 from vlmx.runs.folder.identity import ITEMS, Differences, differences, is_code
+from vlmx.runs.folder.names import distinctly_named
 from vlmx.scoring.statistics import difference_interval, score_interval, units_to_tell
 
 UNCORRECTED = "Each interval is 95% by itself. They are not corrected for multiplicity, so one in 20 misses by chance."
@@ -69,6 +70,7 @@ class Comparison:
 
 def compare_runs(runs: Sequence[Run]) -> list[Comparison]:
     """Each later run against the first; or a single run against its own dense arm."""
+    runs = distinctly_named(runs)
     first, dense = read_arms(runs[0])
     if len(runs) > 1:
         return [compare_arms(first, read_arms(run)[0]) for run in runs[1:]]
@@ -86,7 +88,7 @@ def compare_arms(first: Arm, second: Arm) -> Comparison:
     before = headline_strata((old for old, _ in pairs), benchmark)
     if not before:
         raise _nothing_shared(first, second, len(pairs), len(mismatched))
-    after = headline_strata((replace(old, score=new.score) for old, new in pairs), benchmark)
+    after = headline_strata((old for old, _ in pairs), benchmark, lambda old: second.answers[old.item_id].score)
     strata = [(new - old, counts) for (old, counts), (new, _) in zip(before, after, strict=True)]
     low, high = difference_interval(strata)
     verdict: Verdict = "better" if low > 0 else "worse" if high < 0 else "cannot tell"
@@ -96,7 +98,10 @@ def compare_arms(first: Arm, second: Arm) -> Comparison:
     read = [(old, new) for old, new in pairs if old.is_read or new.is_read]
     drift = strata_of(("", old.unit, old.reading != new.reading) for old, new in read)
     flips = [(old.item_id, new.is_right) for old, new in pairs if old.is_right != new.is_right]
-    settings, inputs = _settings(first.run, second.run), _inputs(pairs)
+    settings, inputs = (
+        _settings(first.run, second.run),
+        _inputs(pairs, is_imported(first.run) or is_imported(second.run)),
+    )
     return Comparison(
         metric=benchmark.headline,
         average=benchmark.average,
@@ -149,9 +154,12 @@ def _settings(first: Run, second: Run) -> Differences:
     return {key: found[key] for key in found if key != ITEMS and all(key in settings for settings in imported)}
 
 
-def _inputs(pairs: _Pairs) -> dict[str, tuple[str, ...]]:
+def _inputs(pairs: _Pairs, has_import: bool) -> dict[str, tuple[str, ...]]:
+    """Other tools record no system prompt."""
     ids = {
-        "prompts": tuple(old.item_id for old, new in pairs if old.given.has_other_prompt(new.given)),
+        "prompts": tuple(
+            old.item_id for old, new in pairs if old.given.has_other_prompt(new.given, knows_framing=not has_import)
+        ),
         "footage": tuple(old.item_id for old, new in pairs if old.given.has_other_footage(new.given)),
         "windows": tuple(old.item_id for old, new in pairs if old.window_s != new.window_s),
     }
@@ -196,7 +204,7 @@ def _run_notes(first: Run, second: Run) -> Iterator[str]:
         if count := run.metrics.get("n_fallbacks"):
             yield f"In the {side} run, the retriever's interval is scored for {count} item(s) with an unparsed reply."
     if is_imported(first) or is_imported(second):
-        yield "VLMaxxing's files record few settings, and not the model. Its replies are scored by vlmx's parser."
+        yield "An imported run records few settings, so more may differ. Its replies are scored by vlmx's parser."
 
 
 def _clock_notes(first: Arm, second: Arm) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """A request as the model's chat text, and generated tokens as a reply."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from vlmx.backends.dialogue import (
 from vlmx.backends.local.model import InputFormat
 from vlmx.backends.mlx.loading import Loaded
 from vlmx.backends.stages.model import Reply, Request
+from vlmx.backends.transcript import transcript
 from vlmx.core.errors import ItemError
 
 
@@ -50,9 +52,22 @@ def require_finite(logits: NDArray[np.float32]) -> NDArray[np.float32]:
     return logits
 
 
+def placeholder_ids(loaded: Loaded) -> set[int]:
+    named = (
+        getattr(loaded.model.config, key, None) for key in ("image_token_id", "image_token_index", "video_token_id")
+    )
+    return {token_id for token_id in named if token_id is not None}
+
+
 def as_reply(
-    loaded: Loaded, request: Request, text: str, prompt_length: int, new_ids: list[int], logits: NDArray[np.float32]
+    loaded: Loaded,
+    request: Request,
+    text: str,
+    prompt_ids: NDArray[Any],
+    new_ids: list[int],
+    logits: NDArray[np.float32],
 ) -> Reply:
     """`text` is the chat text, and `logits` are the first new token's."""
-    thinks, stopped = opens_thought(text), loaded.is_stop(new_ids[-1])
-    return reply_of(loaded.tokenizer, request, prompt_length, new_ids, logits, is_thinking=thinks, has_stopped=stopped)
+    tokenizer, thinks, stopped = loaded.tokenizer, opens_thought(text), loaded.is_stop(new_ids[-1])
+    reply = reply_of(tokenizer, request, prompt_ids.size, new_ids, logits, is_thinking=thinks, has_stopped=stopped)
+    return replace(reply, details=transcript(tokenizer, prompt_ids, placeholder_ids(loaded)))
