@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from vlmx.core.errors import UsageError
+from vlmx.core.errors import UsageError, first_line
 from vlmx.store.disk import Store
 from vlmx.store.fingerprint import fingerprint
 
@@ -50,6 +50,13 @@ class Checkpoint:
     """The hub's commit, or a digest of the folder's content."""
     is_folder: bool
     watch: Watch = Watch()
+
+    @classmethod
+    def latest(cls, source: str) -> Self:
+        """For reading a model's small files, where its weights need no name."""
+        folder = Path(source).expanduser()
+        is_folder = folder.is_dir() or source.startswith((".", "/", "~"))
+        return cls(str(folder) if is_folder else source, "main", is_folder)
 
     @property
     def hub_revision(self) -> str | None:
@@ -115,10 +122,9 @@ def find_checkpoint(
         downloaded = (_download(name, marker, revision) for marker in markers)
         found = next((Path(path) for path in chain(cached, downloaded) if isinstance(path, str)), None)
     except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
         raise UsageError(
-            f"{key}={name} is no folder, and the hub did not serve it ({cause}). Check the name and the "
-            "network, run `hf auth login` if the model is gated, or give the folder of a downloaded copy."
+            f"{key}={name} is no folder, and the hub did not serve it ({first_line(error)}). Check the name and "
+            "the network, run `hf auth login` if the model is gated, or give the folder of a downloaded copy."
         ) from None
     if found is None:
         raise UsageError(f"{key}={name} has no {markers[0]} on the hub. Give a model saved by transformers or PEFT.")
@@ -136,9 +142,8 @@ def _hub_file(repo_id: str, filename: str, revision: str) -> Path | None:
     except LocalEntryNotFoundError:
         return None
     except OSError as error:
-        cause = str(error).strip().splitlines()[0]
         raise UsageError(
-            f"The hub did not serve {filename} of {repo_id} ({cause}). Try again, or give a folder."
+            f"The hub did not serve {filename} of {repo_id} ({first_line(error)}). Try again, or give a folder."
         ) from None
     return Path(found) if isinstance(found, str) else None
 

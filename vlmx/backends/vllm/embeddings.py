@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from vlmx.backends.dialogue import labelled
 from vlmx.backends.local.sequences import visual_tokens
 from vlmx.backends.stages.controls import Shown
 from vlmx.backends.vllm.connection import Json
-from vlmx.backends.vllm.media import Media, as_frames, as_images, as_nothing, labelled
+from vlmx.backends.vllm.media import Media, as_frames, as_images, as_nothing
 from vlmx.backends.vllm.sizing import Sizing
 from vlmx.core.errors import VideoError
 from vlmx.core.records import Visual
@@ -21,7 +22,7 @@ _ON_DEVICE = threading.Lock()  # clips are packed on the threads that send them,
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class FeatureLayout:
     """The features that a model takes."""
 
     model_type: str
@@ -32,7 +33,7 @@ class Layout:
     frames_per_step: int
 
     @classmethod
-    def of(cls, config: dict[str, Any]) -> "Layout":
+    def of(cls, config: dict[str, Any]) -> "FeatureLayout":
         vision = config.get("vision_config", {})
         return cls(
             model_type=str(config.get("model_type")),
@@ -46,7 +47,7 @@ class Layout:
 
 @dataclass(frozen=True, kw_only=True)
 class Packer:
-    served: Layout
+    served: FeatureLayout
     as_video: bool
     tell_times: bool
 
