@@ -196,7 +196,7 @@ def stale_caution(entries: Iterable[Entry]) -> str | None:
 def _read_entry(run: Run, identity: Identity) -> Entry:
     # Only the first release had other parsers, and reading every reply again would take long.
     may_be_stale = not (run.record.declared or is_imported(run))
-    seen = cut_rows(run, lambda row: _seen(row, run if may_be_stale else None))
+    seen = cut_rows(run, lambda row: _cut(row, run if may_be_stale else None))
     predicted, dense = arms_of(run, [each.answers for each in seen])
     frames = [each.frames for each in seen if each.frames is not None]
     asked = run.record.settings.get("frame_count") if run.record.settings.get("fps") is None else None
@@ -227,7 +227,7 @@ def _reduction(run: Run) -> list[object]:
     return [(key, settings.get(key)) for key in (*keys, "seed")] if keys else []
 
 
-class _Seen(NamedTuple):
+class _CutRow(NamedTuple):
     answers: tuple[Answer, Answer]
     plan: int
     fresh_share_by_frame: Sequence[float]
@@ -238,10 +238,10 @@ class _Seen(NamedTuple):
     is_read_otherwise: bool
 
 
-def _seen(row: Row, to_read_again: Run | None) -> _Seen:
+def _cut(row: Row, to_read_again: Run | None) -> _CutRow:
     answers, plan, reply = answers_in(row), row["plan"] or {}, row["prediction"]
     again = to_read_again and answers_in(score_row(row, to_read_again.record.benchmark))
-    return _Seen(
+    return _CutRow(
         answers=answers,
         plan=hash((row["item_id"], answers[0].given.frames, plan.get("fresh_bits"), row["reuse_ratio_mean"])),
         fresh_share_by_frame=plan.get("fresh_share_by_frame", ()),

@@ -9,13 +9,13 @@ import numpy as np
 from vlmx.analysis.answers import FAILED, Answer, Arm, credited, mean_of, strata_of
 from vlmx.analysis.entries import Entry
 from vlmx.analysis.table.columns import DENSE, RECALLS, Column
-from vlmx.analysis.table.layout import Layout
+from vlmx.analysis.table.layout import Arrangement
 from vlmx.scoring.row_values import reaches
 from vlmx.scoring.statistics import Stratum, difference_interval, score_interval
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cell:
+class Value:
     value: float
     interval: tuple[float, float] | None
     is_best: bool = False
@@ -27,7 +27,7 @@ class Cell:
     """Among the column's items, over all the seeds."""
 
 
-def cells_of(layout: Layout, column: Column) -> dict[str, Cell]:
+def cells_of(layout: Arrangement, column: Column) -> dict[str, Value]:
     """By row. A row has none if one of its runs lacks the metric."""
     cells, runs, scored = {}, {row: layout.at(row, column.benchmark) for row in layout.rows}, {}
     for row, entries in runs.items():
@@ -42,7 +42,7 @@ def cells_of(layout: Layout, column: Column) -> dict[str, Cell]:
         if column.is_score:
             scored[row] = _averaged(by_seed)
         summary = entries[0].run.summary
-        cells[row] = Cell(
+        cells[row] = Value(
             value=fmean(known),
             interval=score_interval(scored[row]) if column.is_score else None,
             n_seeds=len(entries),

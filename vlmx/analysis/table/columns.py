@@ -8,7 +8,7 @@ from natsort import natsorted
 
 from vlmx.analysis.answers import GROUPS, Part
 from vlmx.analysis.entries import Entry
-from vlmx.analysis.table.layout import Layout
+from vlmx.analysis.table.layout import Arrangement
 from vlmx.core.checks import nearest, require_choice
 from vlmx.core.errors import UsageError
 from vlmx.runs.folder.names import told_apart
@@ -47,7 +47,9 @@ def metric_title(metric: str) -> str:
     return metric if score is None else score + " (dense)" * metric.startswith(DENSE)
 
 
-def columns_of(layout: Layout, kind: str, metrics: Sequence[str] | None, labels: Sequence[str] | None) -> list[Column]:
+def columns_of(
+    layout: Arrangement, kind: str, metrics: Sequence[str] | None, labels: Sequence[str] | None
+) -> list[Column]:
     if kind not in (BENCHMARKS, GROUPS, METRICS):
         tags = (key for entry in layout.places for key, _ in entry.predicted.parts if key != GROUPS)
         require_choice("columns", kind, [BENCHMARKS, GROUPS, METRICS, *dict.fromkeys(tags)])

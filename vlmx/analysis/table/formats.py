@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from vlmx.analysis.escaping import csv_lines, latex_heading, latex_label, latex_name, latex_stack, markdown_text
-from vlmx.analysis.table.cells import Cell
+from vlmx.analysis.table.cells import Value
 from vlmx.analysis.table.columns import Column
 from vlmx.analysis.table.notes import ERROR_MARK, SUBSET_MARK
 from vlmx.analysis.table.table import Table
@@ -43,7 +43,7 @@ def text_rows(table: Table, intervals: bool, bold: str, escape: Callable[[str], 
         yield [escape(row), *(" ".join(filter(None, parts)) for parts in cells)]
 
 
-def _parts(column: Column, cell: Cell | None, intervals: bool, bold: str) -> tuple[str, str]:
+def _parts(column: Column, cell: Value | None, intervals: bool, bold: str) -> tuple[str, str]:
     """The value with its marks, and the interval."""
     if cell is None:
         return "-", ""

@@ -29,7 +29,7 @@ _MORE_SHOWN = 4
 
 
 @dataclass(frozen=True)
-class Layout:
+class Arrangement:
     """Rows and benchmarks go by their names, in the order of the runs."""
 
     places: Mapping[Entry, tuple[str, str]]
@@ -63,7 +63,7 @@ def listed(texts: Sequence[str], separator: str = "; ") -> str:
     return separator.join([*texts[:_MORE_SHOWN], f"and {more} more"] if more > 1 else texts)
 
 
-def lay_out(entries: Sequence[Entry], labels: Sequence[str] | None) -> Layout:
+def lay_out(entries: Sequence[Entry], labels: Sequence[str] | None) -> Arrangement:
     benchmarks = _benchmarks(entries)
     if labels is not None and len(labels) == len(entries):
         rows = dict(zip(entries, labels, strict=True))
@@ -76,7 +76,7 @@ def lay_out(entries: Sequence[Entry], labels: Sequence[str] | None) -> Layout:
                 f"the {len(groups)} row(s): {'; '.join(names)}."
             )
         rows = {entry: name for group, name in zip(groups, labels or names, strict=True) for entry in group}
-    layout = Layout({entry: (rows[entry], benchmarks[entry]) for entry in entries})
+    layout = Arrangement({entry: (rows[entry], benchmarks[entry]) for entry in entries})
     for cell in grouped(entries, layout.places.__getitem__):
         _require_seeds(cell, layout.places[cell[0]][0])
     return layout

@@ -7,7 +7,7 @@ from vlmx.analysis.answers import is_imported
 from vlmx.analysis.entries import Entry, stale_caution
 from vlmx.analysis.policy.front import grouped
 from vlmx.analysis.table.columns import DENSE, Column, metric_title
-from vlmx.analysis.table.layout import OF_THE_BENCHMARK, OF_THE_METHOD, SEED, Layout, listed
+from vlmx.analysis.table.layout import OF_THE_BENCHMARK, OF_THE_METHOD, SEED, Arrangement, listed
 from vlmx.core.declared import Effect
 from vlmx.runs.folder.holdout import holdout_notes
 from vlmx.runs.folder.identity import BACKEND
@@ -19,7 +19,7 @@ _OF_THE_WEIGHTS = ("model.name", f"{BACKEND}model_revision", f"{BACKEND}dtype", 
 _SAID_OTHERWISE = ("lmms_eval.model", "lmms_eval.generation_kwargs.max_new_tokens")
 
 
-def subject_of(layout: Layout, columns: Sequence[Column]) -> str:
+def subject_of(layout: Arrangement, columns: Sequence[Column]) -> str:
     """Such as `Pair accuracy on mvp, overall as the mean of its groups.`"""
 
     def metrics(benchmark: str) -> str:
@@ -34,7 +34,7 @@ def subject_of(layout: Layout, columns: Sequence[Column]) -> str:
     return " ".join(sentences)
 
 
-def notes_on(layout: Layout, columns: Sequence[Column]) -> Iterator[str]:
+def notes_on(layout: Arrangement, columns: Sequence[Column]) -> Iterator[str]:
     def those(fact: Callable[[Entry], object]) -> str:
         """Each value of a fact, with where it holds. Runs for which it is false are left out."""
         kinds = grouped(filter(fact, layout.places), fact)
@@ -88,7 +88,7 @@ def _unsaid_method(entry: Entry, row: str) -> str | None:
     return f"control={entry.control}" if entry.role == "control" else entry.method if entry.role == "policy" else None
 
 
-def _differences(layout: Layout) -> Iterator[str]:
+def _differences(layout: Arrangement) -> Iterator[str]:
     """Settings that vary where the rows' names do not say so. A default goes without saying."""
     entries = layout.at()
     named = {entry: keys_in(layout.places[entry][0]) for entry in entries}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from vlmx.analysis.entries import read_entries
-from vlmx.analysis.table.cells import Cell, cells_of
+from vlmx.analysis.table.cells import Value, cells_of
 from vlmx.analysis.table.columns import Column, columns_of
 from vlmx.analysis.table.layout import lay_out
 from vlmx.analysis.table.notes import notes_on, subject_of
@@ -20,7 +20,7 @@ class Table:
     subject: str
     models: Mapping[str, str]
     """By the name of the row, in the table's order."""
-    cells: Mapping[Column, Mapping[str, Cell]]
+    cells: Mapping[Column, Mapping[str, Value]]
     notes: tuple[str, ...]
 
     def records(self) -> list[dict[str, object]]:

@@ -14,7 +14,7 @@ from vlmx.runs.folder.imported.assembly import FULL_ITEM_COUNTS, imported_row, i
 from vlmx.runs.folder.imported.lines import Line, not_a_result_file, read_lines
 from vlmx.runs.folder.imported.lmms_files import Log, LoggedRun, Results
 from vlmx.runs.folder.imported.lmms_join import Tables, by_id, by_order
-from vlmx.runs.folder.imported.lmms_tasks import NO_CLIP, SUBTITLES, TASKS, Task, task_named
+from vlmx.runs.folder.imported.lmms_tasks import NO_CLIP, SUBTITLES, TASKS, LoggedTask, task_named
 from vlmx.scoring.row_values import item_metric
 from vlmx.scoring.rows import arm_score
 
@@ -27,7 +27,7 @@ class CannotBeScored(UsageError):
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _LoggedItem:
     doc_id: int
     item: Item
     mark: float | None
@@ -76,7 +76,7 @@ def how_scores_differ(run: Run) -> str | None:
     )
 
 
-def _samples(log: Log, task: Task, results: Results) -> list[_Sample]:
+def _samples(log: Log, task: LoggedTask, results: Results) -> list[_LoggedItem]:
     samples = sorted(read_lines(log.path, partial(_sample, log, task)), key=lambda sample: sample.doc_id)
     count, expected = len(samples), results.logged_counts.get(log.task, len(samples))
     if len({sample.doc_id for sample in samples}) < count:
@@ -86,7 +86,7 @@ def _samples(log: Log, task: Task, results: Results) -> list[_Sample]:
     return samples
 
 
-def _sample(log: Log, task: Task, line: Line) -> _Sample:
+def _sample(log: Log, task: LoggedTask, line: Line) -> _LoggedItem:
     # Where a filter changed the reply, `resps` has the model's own words.
     reply: Any = line.get("resps", line["filtered_resps"])
     while isinstance(reply, list) and len(reply) == 1:
@@ -97,10 +97,10 @@ def _sample(log: Log, task: Task, line: Line) -> _Sample:
         )
     if not isinstance(reply, str):
         raise ValueError("its reply")
-    return _Sample(int(line["doc_id"]), *task.read(line, log.task), line["input"], reply)
+    return _LoggedItem(int(line["doc_id"]), *task.read(line, log.task), line["input"], reply)
 
 
-def _in_table(samples: Sequence[_Sample], table: Sequence[Item]) -> list[Item | None]:
+def _in_table(samples: Sequence[_LoggedItem], table: Sequence[Item]) -> list[Item | None]:
     items = [sample.item for sample in samples]
     if _has_gold(items[0]):
         return by_id(items, table)
@@ -112,7 +112,7 @@ def _has_gold(item: Item) -> bool:
     return item.answer_index is not None or item.interval_s is not None
 
 
-def _require_gold(log: Log, samples: Sequence[_Sample], *, has_table: bool) -> None:
+def _require_gold(log: Log, samples: Sequence[_LoggedItem], *, has_table: bool) -> None:
     lacking = next((sample.doc_id for sample in samples if not _has_gold(sample.item)), None)
     if lacking is None:
         return
@@ -134,7 +134,7 @@ def _get_table(log: Log) -> str:
     return f"Run `vlmx fetch benchmark={name} mode=metadata`, then import the log with `vlmx rescore`."
 
 
-def _row(sample: _Sample, mark_name: str) -> Row:
+def _row(sample: _LoggedItem, mark_name: str) -> Row:
     has_failed = sample.reply.startswith(_FAILED_REQUEST)
     outcome = Outcome(
         item_id=sample.item.item_id,
@@ -148,7 +148,7 @@ def _row(sample: _Sample, mark_name: str) -> Row:
     return imported_row(sample.item, outcome) | {"video": video, "video_bytes": None, "effective_fresh_frames": None}
 
 
-def _score_notes(logs: Sequence[Log], task: Task, results: Results) -> Iterator[str]:
+def _score_notes(logs: Sequence[Log], task: LoggedTask, results: Results) -> Iterator[str]:
     yield "Imported from lmms-eval: the replies are its own, and the scores are by vlmx's parser."
     if results.model is None:
         yield f"Without {logs[0].results_path.name}, the model, its settings and the number of items run are unknown."
@@ -159,7 +159,7 @@ def _score_notes(logs: Sequence[Log], task: Task, results: Results) -> Iterator[
         yield f"{task.leniency}, where vlmx counts it as wrong."
 
 
-def _gap_notes(log: Log, samples: Sequence[_Sample], found: Sequence[Item | None] | None) -> Iterator[str]:
+def _gap_notes(log: Log, samples: Sequence[_LoggedItem], found: Sequence[Item | None] | None) -> Iterator[str]:
     """`found` is None where there was no table to look in."""
     if found is not None and None in found:
         yield (

@@ -24,7 +24,7 @@ Marked = tuple[Item, float | None]
 
 
 @dataclass(frozen=True)
-class Task:
+class LoggedTask:
     benchmark: BenchmarkInfo
     read: Callable[[Line, str], Marked]
     """Takes a line and the name of its file's task."""
@@ -170,16 +170,16 @@ def _grounding(name: str) -> BenchmarkInfo:
 
 _VIDEOMME_TASKS = ("videomme", "videomme_w_subtitle", "videomme_long", "videomme_long_w_subtitle")
 _MVP = BenchmarkInfo(name="mvp_mini", headline="pair_accuracy", average="macro")
-TASKS: Mapping[str, Task] = {
-    **dict.fromkeys(_VIDEOMME_TASKS, Task(BenchmarkInfo(name="videomme"), _videomme)),
-    "mvbench": Task(BenchmarkInfo(name="mvbench"), _mvbench, "lmms-eval leaves an empty reply out"),
-    "mvp_mini": Task(_MVP, _mvp),
-    "tomato": Task(BenchmarkInfo(name="tomato"), _tomato, "lmms-eval guesses for a reply that it cannot read"),
-    "temporal_grounding_charades": Task(_grounding("charades_sta"), _charades),
-    "extremewhenbench": Task(_grounding("extremewhen"), _extremewhen),
+TASKS: Mapping[str, LoggedTask] = {
+    **dict.fromkeys(_VIDEOMME_TASKS, LoggedTask(BenchmarkInfo(name="videomme"), _videomme)),
+    "mvbench": LoggedTask(BenchmarkInfo(name="mvbench"), _mvbench, "lmms-eval leaves an empty reply out"),
+    "mvp_mini": LoggedTask(_MVP, _mvp),
+    "tomato": LoggedTask(BenchmarkInfo(name="tomato"), _tomato, "lmms-eval guesses for a reply that it cannot read"),
+    "temporal_grounding_charades": LoggedTask(_grounding("charades_sta"), _charades),
+    "extremewhenbench": LoggedTask(_grounding("extremewhen"), _extremewhen),
 }
 
 
-def task_named(name: str) -> Task:
+def task_named(name: str) -> LoggedTask:
     guessing = "Some tasks of lmms-eval pick a random option for a reply that they cannot read"
-    return TASKS.get(name) or Task(BenchmarkInfo(name=name), _any_choice, guessing)
+    return TASKS.get(name) or LoggedTask(BenchmarkInfo(name=name), _any_choice, guessing)
