@@ -1,68 +1,136 @@
-"""The items that a report shows one by one: flipped answers and grounding timelines."""
+"""The items that a report shows one by one: which they are, and their rows."""
 
+import re
+import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
+from typing import NamedTuple
 
-from vlmx.analysis.answers import Arm
-from vlmx.analysis.entries import Entry
-from vlmx.analysis.policy.front import grouped
+from vlmx.analysis.answers import FAILED, UNPARSED, Arm
+from vlmx.analysis.policy.front import T, grouped
+from vlmx.analysis.report.rows import rows_of
 from vlmx.analysis.report.sections import Line, Section
 from vlmx.core.records import Row
 
-_Pick = tuple[Line, str]
+KINDS = {
+    "unparsed": "unparsed replies",
+    "error": "errors",
+    "changed": "answers that differ from dense",
+    "wrong": "wrong answers",
+    "search": "search failures",
+    "localisation": "localisation failures",
+    "found": "events found",
+}
+"""An item of a run is of the first kind that fits it."""
 
 
 @dataclass(frozen=True)
 class Example:
     line: Line
     row: Row
-    dense_reply: Row | None = None
+    is_compared: bool
+    dense_reply: Row | None
+    """None where there is no dense arm, or it failed."""
+
+    @property
+    def command(self) -> str:
+        run, item = _typed(str(self.line.entry.run.path)), _typed(self.row["item_id"])
+        return shlex.join(["vlmx", "show", f"runs=[{run}]", f"item={item}"])
 
 
 @dataclass(frozen=True)
 class Examples:
+    """Of one kind, in one section. A run's are together."""
+
     shown: Sequence[Example]
-    total: int
+    total_by_tag: Mapping[str, int]
+
+    @property
+    def total(self) -> int:
+        return sum(self.total_by_tag.values())
 
 
-def flipped_examples(section: Section, limit: int) -> Examples:
-    """Answers that differ from dense. Those that became right or wrong come first, and policies before controls."""
-    compared = [(line, line.against_dense) for line in section.lines.values() if line.against_dense]
-    rounds: dict[tuple[bool, bool], list[list[_Pick]]] = defaultdict(list)
-    for line, versus in compared:
-        if not line.is_repeat:
-            is_control, flipped = line.entry.role == "control", set(versus.flipped)
-            rounds[False, is_control].append([(line, key) for key in versus.flipped])
-            rounds[True, is_control].append([(line, key) for key in versus.changed if key not in flipped])
-    picks = [pick for rank in sorted(rounds) for pick in _in_turn(rounds[rank])]
-    arms: dict[Entry, Arm | None] = {e: trade.dense_arm_for(e) for trade in section.trade_offs for e in trade.entries}
-    shown = []
-    for same_run in grouped(picks[:limit], lambda pick: pick[0].tag):
-        line, ids = same_run[0][0], [key for _, key in same_run]
-        rows, dense = _rows(line.entry.predicted, ids), arms[line.entry]
-        if dense is not None:
-            dense_rows = rows if dense.run is line.entry.run else _rows(dense, ids)
-            shown += [Example(line, rows[key], dense_rows[key][dense.name]) for key in ids]
-    return Examples(shown, len(picks))
+class _Pick(NamedTuple):
+    kind: str
+    tag: str
+    item_id: str
 
 
-def grounding_examples(section: Section, limit: int) -> Examples:
-    """Drawn in turn from each run and each kind of outcome."""
+def choose_examples(sections: Sequence[Section], limit: int) -> list[dict[str, Examples]]:
+    """For each section, by kind. Unparsed replies have first call on half the places; then all kinds take turns."""
+    ids = [_ids_by_kind(section) for section in sections]
+    queues = {kind: _in_turn(_queue(kind, each[kind]) for each in ids if kind in each) for kind in KINDS}
+    picks = list(islice(queues["unparsed"], (limit + 1) // 2))
+    picks += islice(_in_turn([*(queues[kind] for kind in KINDS if kind != "unparsed"), queues["unparsed"]]), limit)
+    by_run = {same[0].tag: same for same in grouped(picks[:limit], lambda pick: pick.tag)}
+    chosen = []
+    for section, by_kind in zip(sections, ids, strict=True):
+        shown = defaultdict(list)
+        for line in _by_interest(section):
+            for kind, example in _read(section, line, by_run[line.tag]) if line.tag in by_run else ():
+                shown[kind].append(example)
+        totals = {kind: {tag: len(each) for tag, each in by_kind[kind].items()} for kind in KINDS if kind in by_kind}
+        chosen.append({kind: Examples(shown[kind], totals[kind]) for kind in totals})
+    return chosen
+
+
+def _by_interest(section: Section) -> list[Line]:
+    """The best runs first, and controls last."""
     lines = section.lines.values()
-    picks = _in_turn([(line, key) for key in ids] for line in lines for ids in line.entry.outcomes.values())
-    shown = []
-    for same_run in grouped(islice(picks, limit), lambda pick: pick[0].tag):
-        line = same_run[0][0]
-        shown += [Example(line, row) for row in _rows(line.entry.predicted, [key for _, key in same_run]).values()]
-    return Examples(shown, len(picks))
+    return sorted(lines, key=lambda line: (line.entry.role == "control", -getattr(line.entry.score, "value", 0)))
 
 
-def _in_turn(queues: Iterable[Sequence[_Pick]]) -> list[_Pick]:
-    return [pick for pick in chain.from_iterable(zip_longest(*queues)) if pick is not None]
+def _ids_by_kind(section: Section) -> dict[str, dict[str, list[str]]]:
+    """By kind, and then by the run's tag."""
+    ids: dict[str, dict[str, list[str]]] = defaultdict(dict)
+    for line in _by_interest(section):
+        answers, versus = line.entry.predicted.answers, line.against_dense
+        fitting: dict[str, Sequence[str]] = {
+            **(line.entry.outcomes or {"wrong": [key for key, answer in answers.items() if not answer.is_right]}),
+            "unparsed": [key for key, answer in answers.items() if answer.reading == UNPARSED],
+            "error": [key for key, answer in answers.items() if answer.reading == FAILED],
+            "changed": [*versus.flipped, *versus.changed] if versus else [],
+        }
+        taken: set[str] = set()
+        for kind in KINDS:
+            if own := [key for key in dict.fromkeys(fitting.get(kind, ())) if key not in taken]:
+                taken.update(own)
+                if not line.is_repeat or kind in ("unparsed", "error"):
+                    ids[kind][line.tag] = own
+    return ids
 
 
-def _rows(arm: Arm, item_ids: Sequence[str]) -> dict[str, Row]:
-    wanted = set(item_ids)
-    return {row["item_id"]: row for row in islice((r for r in arm.run.rows() if r["item_id"] in wanted), len(wanted))}
+def _queue(kind: str, ids_by_tag: Mapping[str, Sequence[str]]) -> Iterator[_Pick]:
+    """Runs take turns. Each starts at another place, or all would show the same first item."""
+
+    def of_run(tag: str, place: int) -> Iterator[_Pick]:
+        ids = ids_by_tag[tag]
+        start = 0 if kind == "changed" else place * len(ids) // len(ids_by_tag)  # flips lead those that changed
+        return (_Pick(kind, tag, key) for key in chain(ids[start:], ids[:start]))
+
+    return _in_turn(of_run(tag, place) for place, tag in enumerate(ids_by_tag))
+
+
+def _in_turn(queues: Iterable[Iterable[T]]) -> Iterator[T]:
+    return (pick for pick in chain.from_iterable(zip_longest(*queues)) if pick is not None)
+
+
+def _read(section: Section, line: Line, picks: Sequence[_Pick]) -> Iterator[tuple[str, Example]]:
+    ids = {pick.item_id for pick in picks}
+    rows = dense_rows = rows_of(line.entry.run, ids)
+    dense: Arm | None = next(t.dense_arm_for(line.entry) for t in section.trade_offs if line.entry in t.entries)
+    if dense is not None and dense.run is not line.entry.run:
+        dense_rows = rows_of(dense.run, ids)
+    for kind, _, key in picks:
+        yield kind, Example(line, rows[key], dense is not None, dense_rows[key][dense.name] if dense else None)
+
+
+def _typed(text: str) -> str:
+    """In the grammar of overrides, where a bare word may be read as a number or a keyword."""
+    is_keyword = text.lower() in ("null", "true", "false", "inf", "nan")
+    if re.fullmatch(r"[A-Za-z/][\w./:-]*", text, re.ASCII) and not is_keyword:
+        return text
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda found: 2 * found[1] + "\\'" * bool(found[2]), text) + "'"

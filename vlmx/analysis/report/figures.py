@@ -1,18 +1,21 @@
 """The report's figures: score against fresh frames or visual tokens, against measured time, and scores side by side."""
 
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator
 
 from vlmx.analysis.clocks import device_of, seconds_of
 from vlmx.analysis.entries import Entry, Score
 from vlmx.analysis.policy.costs import FRESH_FRAMES, SECONDS, VISUAL_TOKENS
 from vlmx.analysis.policy.front import Point, Policy, T, TradeOff, competes, grouped, trade_off
+from vlmx.analysis.report.frame_curves import frame_curves_figure, has_frame_curves
 from vlmx.analysis.report.methods import draw_methods
+from vlmx.analysis.report.names import wrapped
 from vlmx.analysis.report.plotting import (
     BLUE,
     GREY,
@@ -20,11 +23,12 @@ from vlmx.analysis.report.plotting import (
     ORANGE,
     PALE_BLUE,
     WIDTH_IN,
+    characters,
     finish,
     frame_scores,
     label_points,
+    log_frames,
     mark,
-    name_text,
 )
 from vlmx.analysis.report.sections import Section
 
@@ -32,11 +36,12 @@ _MAX_PANELS, _MAX_LABELS, _MAX_BARS, _MAX_ROWS = 4, 8, 8, 40
 _LOG_SCALE_FROM = 24
 
 
-def figures_for(section: Section) -> dict[str, Callable[[Section], Figure]]:
-    """By file name. The main one is the trade-off, if there is any to show."""
-    figures: dict[str, Callable[[Section], Figure]] = {"figure": _scores_figure}
+def figures_for(section: Section) -> dict[str, Callable[..., Figure]]:
+    """By file name. The main one is the trade-off, if there is any to show. Each takes the section and a width."""
+    figures: dict[str, Callable[..., Figure]] = {"figure": _scores_figure}
     if _trade_offs(section):
         figures = {"figure": _trade_off_figure} | ({"scores": _scores_figure} if len(section.trade_offs) > 1 else {})
+    figures |= {"frames": frame_curves_figure} if has_frame_curves(section) else {}
     return figures | ({"time": _time_figure} if timed_entries(section) else {})
 
 
@@ -46,25 +51,27 @@ def _trade_offs(section: Section) -> list[TradeOff]:
     return [trade for trade in section.trade_offs if len(trade.policies) >= fewest_policies or len(trade.dense) > 1]
 
 
-def _trade_off_figure(section: Section) -> Figure:
+def _trade_off_figure(section: Section, width_in: float = WIDTH_IN) -> Figure:
     """One panel for each model and protocol."""
     trades = _trade_offs(section)
     shown = sorted(trades, key=lambda trade: len(trade.entries), reverse=True)[:_MAX_PANELS]
     controls = [_controls(trade) for trade in shown]
     columns = max(map(len, controls))
-    figure = Figure(figsize=(WIDTH_IN, 0.8 + 2.6 * len(shown)), layout="constrained")
-    ratios = [10, 0.4 + 0.6 * columns] if columns else [1]
+    ratios = [10 * width_in / WIDTH_IN, 0.4 + 0.6 * columns] if columns else [1]
+    protocols = [section.lines[trade.entries[0]].protocol for trade in shown]
+    titles = wrapped(protocols, characters((width_in - 0.7) * ratios[0] / sum(ratios), 8))
+    figure = Figure(figsize=(width_in, 0.5 + 2.6 * len(shown) + _height_in(titles)), layout="constrained")
     grid = figure.subplots(len(shown), len(ratios), squeeze=False, sharey=True, width_ratios=ratios)
     points = [point for trade in shown for point in _points(trade)]
     scores = [point.score for point in points] + [s for row in controls for kind in row.values() for s in kind]
-    for trade, kinds, row in zip(shown, controls, grid, strict=True):
+    for trade, kinds, row, title in zip(shown, controls, grid, titles, strict=True):
         if trade.cost is FRESH_FRAMES:
             _draw_trade_off(row[0], trade)
             _frames_axis(row[0], [point for each in shown if each.cost is FRESH_FRAMES for point in _points(each)])
         else:
             draw_methods(row[0], trade, section)
         row[0].set_xlabel(trade.cost.axis.capitalize())
-        row[0].set(title=name_text(section.lines[trade.entries[0]].protocol), ylabel=f"{section.metric_name} (%)")
+        row[0].set(title=title, ylabel=f"{section.metric_name} (%)")
         for axes in row:
             frame_scores(axes, section, scores)
         if columns:
@@ -109,14 +116,16 @@ def timed_entries(section: Section) -> list[list[Entry]]:
     ]
 
 
-def _time_figure(section: Section) -> Figure:
+def _time_figure(section: Section, width_in: float = WIDTH_IN) -> Figure:
     groups = timed_entries(section)
     shown = groups[:_MAX_PANELS]
-    figure = Figure(figsize=(WIDTH_IN, 0.6 + 2.3 * len(shown)), layout="constrained")
+    titles = [", ".join(filter(None, [section.lines[e].protocol, device_of(e.predicted)])) for e, *_ in shown]
+    titles = wrapped(titles, characters(width_in - 0.7, 8))
+    figure = Figure(figsize=(width_in, 0.3 + 2.2 * len(shown) + _height_in(titles)), layout="constrained")
     column = figure.subplots(len(shown), squeeze=False, sharey=True)[:, 0]
     scores = [score for entries in shown for entry in entries for score in (entry.score, entry.dense_score) if score]
     labelled, notes = [], []
-    for axes, entries in zip(column, shown, strict=True):
+    for axes, entries, title in zip(column, shown, titles, strict=True):
         if all(entry.method == "sparse" and entry.dense and seconds_of(entry.dense) for entry in entries):
             _draw_pairs(axes, entries)
             labelled.append(_spread(sorted(entries, key=lambda entry: entry.run.metrics["seconds_per_item"])))
@@ -127,8 +136,7 @@ def _time_figure(section: Section) -> Figure:
             labelled.append([policy.point.entry for policy in _spread(trade.front)])
             notes.append("Named runs are on the Pareto front by seconds. Only timed runs are drawn.")
         frame_scores(axes, section, scores)
-        title = ", ".join(filter(None, [section.lines[entries[0]].protocol, device_of(entries[0].predicted)]))
-        axes.set(title=name_text(title, 110), xlabel="Measured seconds per item, end to end")
+        axes.set(title=title, xlabel="Measured seconds per item, end to end")
         axes.set(ylabel=f"{section.metric_name} (%)")
     if len(groups) > len(shown) or any(len(entries) > _MAX_BARS for entries in shown):
         notes.append("The table gives the runs, intervals and names left out here.")
@@ -180,13 +188,10 @@ def _draw_trade_off(axes: Axes, trade: TradeOff) -> None:
 def _frames_axis(axes: Axes, points: Sequence[Point]) -> None:
     frames = [point.cost for point in points]
     if min(frames) > 0 and max(frames) / min(frames) >= _LOG_SCALE_FROM:
-        axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.xaxis.set_minor_locator(NullLocator())
-        axes.set_xlim(min(frames) / 1.2, max(frames) * 1.2)
+        log_frames(axes, frames)
     else:
         axes.set_xlim(min(*frames, 1) - 0.04 * max(frames), 1.04 * max(*frames, 1))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
 
 
 def _controls(trade: TradeOff) -> dict[str, list[Score]]:
@@ -210,23 +215,33 @@ def _draw_controls(axes: Axes, kinds: dict[str, list[Score]]) -> None:
     axes.tick_params(axis="y", length=0)
 
 
-def _scores_figure(section: Section) -> Figure:
+def _scores_figure(section: Section, width_in: float = WIDTH_IN) -> Figure:
     scored = [(line, line.entry.score) for line in section.lines.values() if line.entry.score]
     shown = sorted(scored, key=lambda pair: pair[1].value, reverse=True)[:_MAX_ROWS]
-    figure = Figure(figsize=(WIDTH_IN, 0.9 + 0.22 * len(shown)), layout="constrained")
+    names = wrapped([line.title for line, _ in shown], characters(0.5 * width_in, 7), 3 if width_in == WIDTH_IN else 4)
+    names = [f"{line.tag}  {name}" for (line, _), name in zip(shown, names, strict=True)]
+    heights_in = np.array([0.09 + _height_in([name]) for name in names])
+    places = heights_in.cumsum() - heights_in / 2
+    figure = Figure(figsize=(width_in, 0.55 + heights_in.sum()), layout="constrained")
     axes = figure.subplots()
-    for place, (line, score) in enumerate(shown):
+    for place, (line, score) in zip(places, shown, strict=True):
         colour = {"control": ORANGE, "policy": BLUE}.get(line.entry.role, INK)
         axes.hlines(place, 100 * score.low, 100 * score.high, color=colour, linewidth=0.8)
         axes.plot(100 * score.value, place, "o", color=colour, markersize=4.5, clip_on=False)
     if section.chance is not None:
         axes.axvline(100 * section.chance, color=GREY, linewidth=0.8, linestyle=(0, (1, 2)), label="Chance")
-    axes.set_yticks(range(len(shown)), [name_text(f"{line.tag}  {line.title}", 60) for line, _ in shown])
-    axes.set(ylim=(len(shown) - 0.4, -0.6), xlabel=f"{section.metric_name} (%)")
+    axes.set_yticks(places, names, fontsize=7)
+    axes.set(
+        ylim=(heights_in.sum(), 0), xlabel=textwrap.fill(f"{section.metric_name} (%)", characters(width_in / 2, 8))
+    )
     axes.set_xlim(0, min(100, axes.get_xlim()[1]))
     axes.grid(axis="x")
     finish(figure, section, [f"The best {len(shown)} of {len(scored)} runs."] * (len(shown) < len(scored)))
     return figure
+
+
+def _height_in(texts: Sequence[str]) -> float:
+    return 0.13 * sum(len(text.splitlines()) for text in texts)
 
 
 def _spread(values: Sequence[T]) -> list[T]:

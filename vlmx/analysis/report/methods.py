@@ -8,7 +8,8 @@ from matplotlib.transforms import ScaledTranslation
 
 from vlmx.analysis.policy.costs import VISUAL_TOKENS
 from vlmx.analysis.policy.front import DENSE, FEWER_FRAMES, Point, TradeOff, grouped
-from vlmx.analysis.report.plotting import BLUE, GREY, INK, ORANGE, mark, name_text
+from vlmx.analysis.report.names import fitted
+from vlmx.analysis.report.plotting import BLUE, GREY, INK, ORANGE, mark
 from vlmx.analysis.report.sections import Section
 
 _LOOKS = {
@@ -36,7 +37,8 @@ def draw_methods(axes: Axes, trade: TradeOff, section: Section) -> None:
     looks = _LOOKS | dict(zip(others, zip(cycle(_OTHER_COLOURS), cycle(_OTHER_MARKERS)), strict=False))
     series = _series(trade)
     shifted = [name for name in series if name != DENSE] if trade.cost is VISUAL_TOKENS else []
-    for name, points in series.items():
+    labels = fitted([name[0].upper() + name[1:] for name in series], 40)
+    for (name, points), label in zip(series.items(), labels, strict=True):
         # Methods meet at equal tokens, where their intervals would hide each other.
         shift_pt = _SHIFT_PT * (shifted.index(name) - (len(shifted) - 1) / 2) if name in shifted else 0
         mark(
@@ -47,7 +49,7 @@ def draw_methods(axes: Axes, trade: TradeOff, section: Section) -> None:
             marker=looks[name][1],
             linestyle="-" if name in (DENSE, FEWER_FRAMES) or _is_curve(points) else "none",
             linewidth=1,
-            label=name_text(name[0].upper() + name[1:], 30),
+            label=label,
             transform=axes.transData + ScaledTranslation(shift_pt / 72, 0, axes.figure.dpi_scale_trans),
         )
     axes.set_xlim(0, 1.06 * max(point.cost for points in series.values() for point in points))

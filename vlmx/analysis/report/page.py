@@ -2,25 +2,28 @@
 
 import base64
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
-from markupsafe import Markup
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 from vlmx.analysis import wording
 from vlmx.analysis.comparison import UNCORRECTED
 from vlmx.analysis.entries import read_entries
-from vlmx.analysis.escaping import shortened, visible
+from vlmx.analysis.escaping import visible
 from vlmx.analysis.report import figures, tables
-from vlmx.analysis.report.examples import flipped_examples, grounding_examples
+from vlmx.analysis.report.examples import KINDS, Examples, choose_examples
+from vlmx.analysis.report.finding import find
+from vlmx.analysis.report.glossary import glossary
+from vlmx.analysis.report.names import fitted
 from vlmx.analysis.report.plotting import Drawing, render
+from vlmx.analysis.report.repeating import repeating
 from vlmx.analysis.report.sections import Section, divide
-from vlmx.analysis.report.thumbnails import TINT_RGB, Thumbnails
+from vlmx.analysis.report.thumbnails import TINT_RGB, Strip, Thumbnails
 from vlmx.analysis.report.timelines import timelines
 from vlmx.core.checks import require_range
 from vlmx.core.errors import UsageError
@@ -30,7 +33,7 @@ from vlmx.video.decoder import Decoder
 
 _PAGE = "report.html"
 _MAX_DRAWN_SECTIONS = 6
-_MAX_TEXT_LENGTH = 2000
+_MAX_NAME_LENGTH, _MAX_TEXT_LENGTH = 160, 2000
 _FILE_LIST = re.compile(rb'<meta name="vlmx-files" content="([\w. ]*)">')
 
 
@@ -51,18 +54,22 @@ def write_report(
     sections = divide(read_entries(runs))
     drawn = [section for section in sections if section.first.score][:_MAX_DRAWN_SECTIONS]
     contents = {"table.csv": tables.csv_text(sections).encode(), "table.tex": tables.latex_tables(sections).encode()}
+    lines = [line for section in sections for line in section.lines.values()]
+    titles = fitted([line.title for line in lines], _MAX_NAME_LENGTH)
+    names = {line.tag: title for line, title in zip(lines, titles, strict=True)}
     parts = []
-    with Decoder(timeout_s=max(thumbnail_budget_s, 10)) as decoder:
-        thumbnails = Thumbnails(decoder, thumbnail_budget_s)
-        for number, section in enumerate(sections, start=1):
-            limit = len(range(drawn.index(section), max_examples, len(drawn))) if section in drawn else 0
-            drawings = _drawings(section) if section in drawn else {}
-            for name, drawing in drawings.items():
-                stem = name if number == 1 else f"{name}_{number}"
-                contents |= {f"{stem}.pdf": drawing.pdf, f"{stem}.png": drawing.png}
-            parts.append(_part(section, drawings, limit, thumbnails))
-    notes = _notes(parts, len(drawn), thumbnails.n_missing)
-    contents = {_PAGE: _page(parts=parts, notes=notes, file_names=list(contents)).encode()} | contents
+    for number, (section, examples) in enumerate(
+        zip(sections, choose_examples(sections, max_examples), strict=True), 1
+    ):
+        drawings = _drawings(section) if section in drawn else {}
+        for name, drawing in drawings.items():
+            stem = name if number == 1 else f"{name}_{number}"
+            contents |= {f"{stem}.pdf": drawing.pdf, f"{stem}.png": drawing.png}
+        parts.append(_part(section, names, drawings, examples))
+    strips, n_without_frames = _strips(parts, thumbnail_budget_s)
+    notes = _notes(parts, len(drawn), n_without_frames)
+    whole = {"names": names, "strips": strips, "glossary": glossary(sections), "repeating": repeating(lines)}
+    contents = {_PAGE: _page(parts=parts, notes=notes, file_names=list(contents), **whole).encode()} | contents
     for name in contents.keys() - earlier:
         if (folder / name).exists():
             raise UsageError(
@@ -80,7 +87,7 @@ def write_report(
 def _earlier_files(folder: Path) -> set[str]:
     listed = _FILE_LIST.search((folder / _PAGE).read_bytes()) if (folder / _PAGE).is_file() else None
     names = listed[1].decode().split() if listed else []
-    return {name for name in names if re.fullmatch(r"(figure|scores|time|table)(_\d+)?\.\w+", name)} | (
+    return {name for name in names if re.fullmatch(r"(figure|scores|frames|time|table)(_\d+)?\.\w+", name)} | (
         {_PAGE} if listed else set()
     )
 
@@ -89,19 +96,29 @@ def _drawings(section: Section) -> dict[str, Drawing]:
     return {name: render(partial(draw, section)) for name, draw in figures.figures_for(section).items()}
 
 
-def _part(section: Section, drawings: dict[str, Drawing], limit: int, thumbnails: Thumbnails) -> dict[str, Any]:
-    flips = flipped_examples(section, limit)
+def _part(
+    section: Section, names: Mapping[str, str], drawings: Mapping[str, Drawing], examples: Mapping[str, Examples]
+) -> dict[str, Any]:
     return {
         "section": section,
+        "finding": find(section, names),
         "lines": list(section.lines.values()),
         "drawings": drawings,
         "timed": [section.lines[entry] for entries in figures.timed_entries(section) for entry in entries],
         "groups": tables.by_group(section),
         "frames": tables.by_frame(section),
-        "flips": flips,
-        "strips": [thumbnails.strip(example.row, example.line.entry.fit) for example in flips.shown],
-        "grounding": grounding_examples(section, limit),
+        "examples": examples,
     }
+
+
+def _strips(parts: Sequence[dict[str, Any]], budget_s: float) -> tuple[dict[tuple[str, str], Strip], int]:
+    """By tag and item, and how many lack their frames. If time runs out, the first kinds have had theirs."""
+    kinds = [kind for kind in KINDS if kind != "found"]
+    examples = [e for kind in kinds for part in parts if kind in part["examples"] for e in part["examples"][kind].shown]
+    with Decoder(timeout_s=max(budget_s, 10)) as decoder:
+        thumbnails = Thumbnails(decoder, budget_s)
+        strips = {(e.line.tag, e.row["item_id"]): thumbnails.strip(e.row, e.line.entry.fit) for e in examples}
+    return strips, thumbnails.n_missing
 
 
 def _notes(parts: Sequence[dict[str, Any]], n_drawn: int, n_without_frames: int) -> list[str]:
@@ -109,11 +126,14 @@ def _notes(parts: Sequence[dict[str, Any]], n_drawn: int, n_without_frames: int)
     if len(parts) > 1:
         notes.append(f"The runs cover {len(parts)} different sets of items. Scores are comparable only within a set.")
     if n_drawn < len(parts):
-        notes.append(f"{len(parts) - n_drawn} set(s) have no figure or examples: at most {_MAX_DRAWN_SECTIONS} do.")
-    for kind, name in (("flips", "answers that differ from dense"), ("grounding", "timelines")):
-        shown, total = sum(len(part[kind].shown) for part in parts), sum(part[kind].total for part in parts)
-        if shown < total:
-            notes.append(f"{shown} of {total} {name} are shown. Raise max_examples for more.")
+        notes.append(f"{len(parts) - n_drawn} set(s) have no figure: at most {_MAX_DRAWN_SECTIONS} do, with a score.")
+    cut = []
+    for kind, name in KINDS.items():
+        examples = [part["examples"][kind] for part in parts if kind in part["examples"]]
+        shown, total = sum(len(each.shown) for each in examples), sum(each.total for each in examples)
+        cut += [f"{shown} of {total} {name}"] * (shown < total)
+    if cut:
+        notes.append(f"The page shows {', '.join(cut)}. Raise max_examples for more.")
     if n_without_frames:
         notes.append(f"{n_without_frames} example(s) have no frames: the video is missing, unreadable or too slow.")
     return notes
@@ -121,13 +141,21 @@ def _notes(parts: Sequence[dict[str, Any]], n_drawn: int, n_without_frames: int)
 
 def _page(**values: Any) -> str:
     environment = Environment(
-        autoescape=True, undefined=StrictUndefined, finalize=_as_text, trim_blocks=True, lstrip_blocks=True
+        loader=PackageLoader("vlmx.analysis.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    environment.filters |= {"base64": lambda content: Markup(base64.b64encode(content).decode()), "cut": shortened}
-    template = environment.from_string(
-        (files("vlmx.analysis.report") / "report.html.jinja").read_text(encoding="utf-8")
+    environment.filters |= {
+        "base64": lambda content: Markup(base64.b64encode(content).decode()),
+        "whole": lambda text: escape(visible(text, keep="\n\t")),  # what is to be copied is never cut short
+    }
+    environment.globals |= values
+    return environment.get_template("report.html.jinja").render(
+        wording=wording, timelines=timelines, kinds=KINDS, uncorrected=UNCORRECTED, tint=TINT_RGB
     )
-    return template.render(wording=wording, timelines=timelines, uncorrected=UNCORRECTED, tint=TINT_RGB, **values)
 
 
 def _as_text(value: Any) -> Any:

@@ -4,7 +4,7 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,17 +12,22 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patheffects import withStroke
+from matplotlib.ticker import NullLocator
 from matplotlib.transforms import Bbox
 
 from vlmx.analysis.entries import Score
 from vlmx.analysis.escaping import shortened, visible
 from vlmx.analysis.policy.front import grouped
+from vlmx.analysis.report.names import wrapped
 from vlmx.analysis.report.sections import Line, Section
 
 # Okabe and Ito's colours. Shapes differ too, so the figures survive greyscale print.
 BLUE, PALE_BLUE, ORANGE, INK, GREY = "#0072B2", "#86BBDD", "#D55E00", "#222222", "#777777"
 WIDTH_IN = 7.0
+PHONE_WIDTH_IN = 3.5
+"""At which a phone shows the type at about its size in print."""
 
 _STYLE = {
     "font.size": 8,
@@ -42,8 +47,7 @@ _STYLE = {
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "svg.hashsalt": "vlmx",
 }
-_LINE_CHARACTERS = 140
-_ABOVE: Any = "outside upper left"
+_UNDATED: dict[str, dict[str, None]] = {"pdf": {"CreationDate": None}, "png": {}, "svg": {"Date": None}}
 _LABEL_OFFSETS_PT = [(x * reach, y * reach) for reach in (1, 2, 3) for x, y in ((-8, 7), (8, -8), (8, 7), (-8, -8))]
 
 
@@ -52,20 +56,28 @@ class Drawing:
     pdf: bytes
     png: bytes
     svg: bytes
+    phone_svg: bytes
 
 
-def render(draw: Callable[[], Figure]) -> Drawing:
-    """Untouched by the user's matplotlibrc, and without dates, so the same runs give the same files."""
+def render(draw: Callable[[float], Figure]) -> Drawing:
+    """`draw` takes a width. The user's matplotlibrc and dates are kept out, so the same runs give the same files."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables give such a name in full
-        figure = draw()
+        pdf, png, svg = _saved(draw(WIDTH_IN), "pdf", "png", "svg")
+        return Drawing(pdf, png, svg, *_saved(draw(PHONE_WIDTH_IN), "svg"))
 
-        def saved(format: str, **metadata: None) -> bytes:
-            buffer = io.BytesIO()
-            figure.savefig(buffer, format=format, dpi=300, bbox_inches="tight", pad_inches=0.04, metadata=metadata)
-            return buffer.getvalue()
 
-        return Drawing(saved("pdf", CreationDate=None), saved("png"), saved("svg", Date=None))
+def _saved(figure: Figure, *formats: str) -> Iterator[bytes]:
+    box = figure.get_tightbbox().padded(0.06)
+    for format in formats:
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format=format, dpi=300, bbox_inches=box, metadata=_UNDATED[format])
+        yield buffer.getvalue()
+
+
+def characters(width_in: float, size_pt: float) -> int:
+    """About how many fit on a line."""
+    return int(125 * width_in / size_pt)
 
 
 def mark(axes: Axes, xs: Sequence[float], scores: Sequence[Score], *, bars: bool = True, **style: Any) -> None:
@@ -98,23 +110,40 @@ def finish(figure: Figure, section: Section, notes: Sequence[str] = (), named: S
     for axes in figure.axes:
         handles |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     labels = sorted(handles, key=lambda label: label == "Chance")
-    if labels:
-        figure.legend([handles[label] for label in labels], labels, loc=_ABOVE, ncols=5, columnspacing=1.3)
     unit = "pairs" if section.benchmark.headline == "pair_accuracy" else "videos"
     subject = "; ".join(filter(None, [section.title, section.model_name]))
     text = " ".join([f"{subject}. Intervals are 95%, over {unit}.", *section.cautions, *notes])
-    figure.draw_without_rendering()
+    # What follows stands outside the settled layout, so that however long it is the panels keep their size.
+    ConstrainedLayoutEngine().execute(figure)
     figure.set_layout_engine("none")
-    line_height = 9.5 / 72 / figure.get_figheight()
-    longest = max((len(line.label) for line in named), default=0)
-    columns = min(max(_LINE_CHARACTERS // (longest + 9), 1), 4)
-    rows = -(-len(named) // columns)
-    for number, line in enumerate(named):
-        x, y = 0.006 + number // rows / columns, -(1 + number % rows) * line_height
-        figure.text(x, y, line.tag, fontsize=6.5, color=BLUE)
-        figure.text(x + 0.04, y, name_text(line.label, _LINE_CHARACTERS - 9), fontsize=6.5)
-    footnote = textwrap.fill(name_text(text, 1500), _LINE_CHARACTERS)
-    figure.text(0.006, -(rows + 0.6) * line_height, footnote, fontsize=6.5, color="#555555", va="top", linespacing=1.4)
+    width_in = figure.get_figwidth()
+    if labels:
+        columns = min(max(characters(width_in, 7.5) // (_longest_line(labels) + 5), 1), 5)
+        placing: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
+        figure.legend([handles[label] for label in labels], labels, ncols=columns, columnspacing=1.3, **placing)
+    line_height, line_length = 9.5 / 72 / figure.get_figheight(), characters(width_in, 6.5)
+    names = wrapped([line.label for line in named], line_length - 9, 2 if width_in == WIDTH_IN else 3)
+    columns = min(max(line_length // (_longest_line(names) + 9), 1), 4)
+    rows, depths = -(-len(named) // columns), [0] * columns
+    for number, (line, name) in enumerate(zip(named, names, strict=True)):
+        column = number // rows
+        x, y = 0.006 + column / columns, -(0.3 + depths[column]) * line_height
+        figure.text(x, y, line.tag, fontsize=6.5, color=BLUE, va="top")
+        figure.text(x + 0.3 / width_in, y, name, fontsize=6.5, va="top", linespacing=1.3)
+        depths[column] += name.count("\n") + 1
+    footnote, y = textwrap.fill(shortened(visible(text), 1500), line_length), -(max(depths) + 0.6) * line_height
+    figure.text(0.006, y, footnote, fontsize=6.5, color="#555555", va="top", linespacing=1.4)
+
+
+def _longest_line(texts: Sequence[str]) -> int:
+    return max((len(line) for text in texts for line in text.splitlines()), default=0)
+
+
+def log_frames(axes: Axes, frames: Sequence[float]) -> None:
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlim(min(frames) / 1.2, max(frames) * 1.2)
 
 
 def label_points(axes: Axes, labels: Sequence[tuple[str, float, float]]) -> None:
@@ -153,7 +182,3 @@ def label_points(axes: Axes, labels: Sequence[tuple[str, float, float]]) -> None
             zorder=5,
             arrowprops=leader if abs(offset[1]) > 8 else None,
         )
-
-
-def name_text(text: str, length: int = 70) -> str:
-    return shortened(visible(text), length)

@@ -1,4 +1,4 @@
-"""The frames that a model saw, as one strip, with the reused blocks tinted."""
+"""The frames that a model saw, as tiles, with the reused blocks tinted."""
 
 import io
 import time
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from vlmx.core.errors import VideoError
 from vlmx.core.records import Clip, Frame, Row
@@ -17,13 +17,19 @@ from vlmx.video.fit import Canvas
 
 TINT_RGB = (0, 114, 255)
 _TINT_OPACITY = 0.45
-_SIZE_PX, _GAP_PX, _CAPTION_PX = 192, 4, 20
-_MAX_FRAMES, _COLUMNS = 16, 8
+_SIZE_PX = 192
+_MAX_FRAMES = 16
+
+
+@dataclass(frozen=True)
+class Tile:
+    jpeg: bytes
+    caption: str
 
 
 @dataclass(frozen=True)
 class Strip:
-    jpeg: bytes | None
+    tiles: tuple[Tile, ...]
     note: str = ""
     """Why frames are missing."""
 
@@ -39,7 +45,7 @@ class Thumbnails:
     def strip(self, row: Row, fit: str = "letterbox") -> Strip:
         count = len(row["frame_times_s"])
         if not count:
-            return Strip(None, "The row records no frames.")
+            return Strip((), "The row records no frames.")
         places = np.linspace(0, count - 1, min(count, _MAX_FRAMES)).round().astype(int)
         times_s = tuple(row["frame_times_s"][place] for place in places)
         key = Clip(Path(row["video"]), folder_fps=row["folder_fps"]), times_s, _canvas(row, fit)
@@ -48,10 +54,11 @@ class Thumbnails:
         frames, fresh = self._decoded[key], fresh_blocks(row)
         if isinstance(frames, str):
             self.n_missing += 1
-            return Strip(None, f"No frames: {frames}")
+            return Strip((), f"No frames: {frames}")
         tiles = [tinted(f, None if fresh is None else fresh[at]) for f, at in zip(frames, places, strict=True)]
-        captions = [f"{place}:  {time_s:.2f} s" for place, time_s in zip(places, times_s, strict=True)]
-        return Strip(_jpeg(tiles, captions), f"{len(places)} of {count} frames are shown." * (len(places) < count))
+        captions = [f"{place}: {time_s:.2f} s" for place, time_s in zip(places, times_s, strict=True)]
+        note = f"{len(places)} of {count} frames are shown." * (len(places) < count)
+        return Strip(tuple(map(Tile, map(_jpeg, tiles), captions)), note)
 
     def _decode(self, clip: Clip, times_s: tuple[float, ...], canvas: Canvas) -> list[Frame] | str:
         if self._seconds_left <= 0:
@@ -84,14 +91,7 @@ def tinted(frame: Frame, fresh: NDArray[np.bool_] | None) -> NDArray[np.uint8]:
     return pixels[top:bottom, left:right]
 
 
-def _jpeg(tiles: list[NDArray[np.uint8]], captions: list[str]) -> bytes:
-    width = max(_SIZE_PX // 2, *(tile.shape[1] for tile in tiles)) + _GAP_PX
-    height = max(tile.shape[0] for tile in tiles) + _CAPTION_PX
-    sheet = Image.new("RGB", (width * min(len(tiles), _COLUMNS), height * -(-len(tiles) // _COLUMNS)), "white")
-    for number, (tile, caption) in enumerate(zip(tiles, captions, strict=True)):
-        x, y = number % _COLUMNS * width, number // _COLUMNS * height
-        sheet.paste(Image.fromarray(tile), (x, y))
-        ImageDraw.Draw(sheet).text((x, y + height - _CAPTION_PX + 1), caption, fill="#444444", font_size=15)
+def _jpeg(pixels: NDArray[np.uint8]) -> bytes:
     buffer = io.BytesIO()
-    sheet.save(buffer, "JPEG", quality=72)
+    Image.fromarray(pixels).save(buffer, "JPEG", quality=72, optimize=True)
     return buffer.getvalue()

@@ -1,16 +1,17 @@
 """A grounding row laid out along time, in units that the template draws as they are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from matplotlib.ticker import MaxNLocator
 
 from vlmx.core.records import Row
 from vlmx.scoring.interval import iou
 from vlmx.scoring.rows import NEARBY_S, true_intervals
 
 WIDTH = 1000
-_MIN_SPAN_WIDTH = 3
+_MIN_SPAN_WIDTH = 5
 _CURVE_POINTS = 250
 
 Span = tuple[float, float]
@@ -23,9 +24,14 @@ class TimeStrip:
     end_s: float
     truth: Span | None
     prediction: Span | None
-    windows: Sequence[Span]
+    windows: Mapping[int, Span]
+    """Those in view, by their place in the row, from 1."""
     curve: Sequence[tuple[float, float]]
     """Position, and the retriever's score from 0 at the video's lowest to 1 at its highest."""
+    score_range: tuple[float, float] | None
+    """What 0 and 1 stand for."""
+    ticks: Sequence[tuple[float, str]]
+    """Position, and seconds."""
 
 
 def timelines(row: Row) -> list[TimeStrip]:
@@ -61,13 +67,17 @@ def _timeline(row: Row, start_s: float, end_s: float) -> TimeStrip:
         left, right = ((min(max(time_s, start_s), end_s) - start_s) * scale for time_s in interval_s)
         return round(min(left, WIDTH - _MIN_SPAN_WIDTH), 1), round(max(right - left, _MIN_SPAN_WIDTH), 1)
 
+    scores = np.array((row["details"].get("score_curve") or {}).get("scores", ()), dtype=float)
+    ticks_s = np.asarray(MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(start_s, end_s))
     return TimeStrip(
         start_s=start_s,
         end_s=end_s,
         truth=span(_nearest_truth(row)),
         prediction=span((row["prediction"] or {}).get("interval_s")),
-        windows=list(filter(None, map(span, row["windows_s"]))),
+        windows={number: seen for number, window_s in enumerate(row["windows_s"], 1) if (seen := span(window_s))},
         curve=[(round((time_s - start_s) * scale, 1), height) for time_s, height in _curve(row, start_s, end_s)],
+        score_range=(float(np.nanmin(scores)), float(np.nanmax(scores))) if np.isfinite(scores).any() else None,
+        ticks=[(round(float(s - start_s) * scale, 1), f"{s:g}") for s in ticks_s if start_s <= s <= end_s],
     )
 
 
