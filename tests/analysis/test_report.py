@@ -33,9 +33,13 @@ def table_of(folder):
 
 def test_a_report_of_a_study(study, call, tmp_path):
     finished = call("report", f"runs={study}", "output_dir=out", "max_examples=2")
-    assert finished.status == 0 and re.search(r"2 of \d+ answers that differ", finished.out)
+    assert finished.status == 0 and re.search(r"1 of \d+ answers that differ.* 1 of \d+ wrong", finished.out)
     page = (tmp_path / "out/report.html").read_text()
-    assert page.count("data:image/jpeg") == 2 and not re.search(r'(src|href)="(?!data:)', page)
+    assert page.count("<article>") == page.count("vlmx show &#39;runs=") == 2 and page.count("data:image/jpeg") == 16
+    assert "<script" not in page and not re.search(r'(src|srcset|href)="(?!data:|#)', page)
+    assert page.index("of 6 runs (controls and identity runs aside)") < page.index("<img") < page.index("<dt>Front<")
+    ratio = load_run(study / "refresh2").metrics["reuse_ratio_mean"]
+    assert "Reuse ratio (%)" in page and f"<td>{100 * ratio:.1f}</td>" in page
     assert "Chance is 25.0%" in page and "Longest stale run" in page and "Measured time" in page
     for name in ("figure", "time"):
         assert (tmp_path / f"out/{name}.pdf").read_bytes().startswith(b"%PDF")
@@ -121,9 +125,10 @@ def test_only_reused_blocks_are_tinted_and_padding_is_cut():
 def test_a_strip_shows_the_frames_in_the_order_seen(study):
     row = next(load_run(study / "dense8").rows()) | {"frame_times_s": [1.5, 0.25]}
     with Decoder() as decoder:
-        sheet = np.asarray(Image.open(io.BytesIO(Thumbnails(decoder, 60).strip(row).jpeg)))
+        tiles = Thumbnails(decoder, 60).strip(row).tiles
         assert "thumbnail_budget_s" in Thumbnails(decoder, 0).strip(row).note
-    assert [frame_number(sheet[:128, left : left + 192]) for left in (0, 196)] == [18, 3]
+    assert [frame_number(np.asarray(Image.open(io.BytesIO(tile.jpeg)))) for tile in tiles] == [18, 3]
+    assert [tile.caption for tile in tiles] == ["0: 1.50 s", "1: 0.25 s"]
 
 
 @pytest.mark.parametrize(
@@ -147,9 +152,9 @@ def test_a_strip_follows_the_fit_and_spares_what_changed(tmp_path, fit, size, fr
     (entry,) = read_entries([run(table, tmp_path / "run", fit=fit, frame_count=2)])
     with Decoder() as decoder:
         strip = Thumbnails(decoder, 60).strip(next(entry.run.rows()), entry.fit)
-    red, _, blue = np.asarray(Image.open(io.BytesIO(strip.jpeg)), int).transpose(2, 0, 1)
-    width, height = size if fit == "native" else (192, 192)
-    is_tinted = (blue - red)[:height, width + 4 : 2 * width + 4] > 50
+    red, _, blue = np.asarray(Image.open(io.BytesIO(strip.tiles[1].jpeg)), int).transpose(2, 0, 1)
+    assert red.shape[::-1] == (size if fit == "native" else (192, 192))
+    is_tinted = blue - red > 50
     top, left, bottom, right = fresh_box
     assert not is_tinted[top + 4 : bottom - 4, left + 4 : right - 4].any()
     is_tinted[max(top - 28, 0) : bottom + 28, max(left - 28, 0) : right + 28] = True
@@ -177,15 +182,19 @@ def test_grounding_timelines_and_the_split(call, tmp_path):
         {"id": key, "video": "v.mp4", "question": "When?", "start_s": s, "end_s": s + 6} for key, s in starts.items()
     ]
     curve = {"start_s": 0, "step_s": 0.1, "scores": [float(step == 3030) for step in range(6000)]}
-    model = Replies(dict.fromkeys(starts, "300 to 306"), windows_s=((270, 330),), details={"score_curve": curve})
+    model = Replies(
+        dict.fromkeys(starts, "300 to 306"), windows_s=((270, 330), (312, 372)), details={"score_curve": curve}
+    )
     done = run(write_table(tmp_path / "when.jsonl", rows), tmp_path / "run", model)
     assert read_entries([done])[0].outcomes == {"found": ["found"], "localisation": ["near"], "search": ["far"]}
     whole, near = timelines(next(done.rows()))
-    assert whole.truth == whole.prediction == (500, 10) and whole.windows == [(450, 100)]
+    assert whole.truth == whole.prediction == (500, 10) and whole.windows == {1: (450, 100), 2: (520, 100)}
+    assert whole.ticks == [(0, "0"), (333.3, "200"), (666.7, "400"), (1000, "600")] and whole.score_range == (0, 1)
     assert len(whole.curve) == 250 and (505.1, 1) in whole.curve and (near.start_s, near.end_s) == (240, 366)
     assert timelines(next(done.rows()) | {"duration_s": None})[0].end_s == 600
     assert call("report", "runs=run").status == 0
-    assert (tmp_path / "run/report/report.html").read_text().count("<polyline") == 6
+    page = (tmp_path / "run/report/report.html").read_text()
+    assert page.count("<polyline") == 6 and page.count("window 2, 312.0 to 372.0 s") == 3
 
 
 def test_holdout_uses_count_runs_outside_the_report(tmp_path, monkeypatch):

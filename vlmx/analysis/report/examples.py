@@ -5,6 +5,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
@@ -24,6 +25,9 @@ KINDS = {
     "found": "events found",
 }
 """An item of a run is of the first kind that fits it."""
+_UNREAD: Mapping[object, str] = {UNPARSED: "unparsed", FAILED: "error"}
+_STARTS = 8
+"""Runs start at so many places among the items: with one all would show the same, and each more is more to decode."""
 
 
 @dataclass(frozen=True)
@@ -85,17 +89,20 @@ def _by_interest(section: Section) -> list[Line]:
 def _ids_by_kind(section: Section) -> dict[str, dict[str, list[str]]]:
     """By kind, and then by the run's tag."""
     ids: dict[str, dict[str, list[str]]] = defaultdict(dict)
-    for line in _by_interest(section):
+    for place, line in enumerate(_by_interest(section)):
         answers, versus = line.entry.predicted.answers, line.against_dense
-        fitting: dict[str, Sequence[str]] = {
-            **(line.entry.outcomes or {"wrong": [key for key, answer in answers.items() if not answer.is_right]}),
-            "unparsed": [key for key, answer in answers.items() if answer.reading == UNPARSED],
-            "error": [key for key, answer in answers.items() if answer.reading == FAILED],
-            "changed": [*versus.flipped, *versus.changed] if versus else [],
-        }
+        start, keys = place % _STARTS * len(answers) // _STARTS, list(answers)
+        keys = keys[start:] + keys[:start]
+        outcomes = {key: kind for kind, same in line.entry.outcomes.items() for key in same}
+        fitting: dict[str, list[str]] = defaultdict(list)
+        for key in keys:
+            answer = answers[key]
+            unread = _UNREAD.get(answer.reading)
+            fitting[unread or outcomes.get(key) or ("right" if answer.is_right else "wrong")].append(key)
+        fitting["changed"] = [*versus.flipped, *versus.changed] if versus else []
         taken: set[str] = set()
         for kind in KINDS:
-            if own := [key for key in dict.fromkeys(fitting.get(kind, ())) if key not in taken]:
+            if own := [key for key in dict.fromkeys(fitting[kind]) if key not in taken]:
                 taken.update(own)
                 if not line.is_repeat or kind in ("unparsed", "error"):
                     ids[kind][line.tag] = own
@@ -103,14 +110,7 @@ def _ids_by_kind(section: Section) -> dict[str, dict[str, list[str]]]:
 
 
 def _queue(kind: str, ids_by_tag: Mapping[str, Sequence[str]]) -> Iterator[_Pick]:
-    """Runs take turns. Each starts at another place, or all would show the same first item."""
-
-    def of_run(tag: str, place: int) -> Iterator[_Pick]:
-        ids = ids_by_tag[tag]
-        start = 0 if kind == "changed" else place * len(ids) // len(ids_by_tag)  # flips lead those that changed
-        return (_Pick(kind, tag, key) for key in chain(ids[start:], ids[:start]))
-
-    return _in_turn(of_run(tag, place) for place, tag in enumerate(ids_by_tag))
+    return _in_turn(map(partial(_Pick, kind, tag), ids) for tag, ids in ids_by_tag.items())
 
 
 def _in_turn(queues: Iterable[Iterable[T]]) -> Iterator[T]:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from vlmx.analysis.comparison import Comparison, compare_arms
 from vlmx.analysis.entries import Score
 from vlmx.analysis.policy.front import ROUNDING
+from vlmx.analysis.report.models import is_hybrid, is_retriever
 from vlmx.analysis.report.names import tag_ranges
 from vlmx.analysis.report.sections import Line, Section
 
 _VERDICTS = {"better": "is better than", "worse": "is worse than", "cannot tell": "cannot be told from"}
+_CHECKS = {"control": "controls", "identity": "identity runs"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ def find(section: Section, names: Mapping[str, str]) -> Finding:
     """`names` are by tag. Controls and identity runs check a result and are not one, so they are never best."""
     scores = {line.tag: line.entry.score for line in section.lines.values() if line.entry.score}
     scored = [line for line in section.lines.values() if line.tag in scores]
-    rivals = [line for line in scored if line.entry.role in ("policy", "dense")]
+    rivals = [line for line in scored if line.entry.role not in _CHECKS]
     # Among equals a policy comes first, since it has a dense to be set against; then the section's order, by cost.
     rivals.sort(key=lambda line: (-round(scores[line.tag].value / ROUNDING), line.entry.role != "policy"))
     words = _Words(section, names, scores)
@@ -32,16 +34,17 @@ def find(section: Section, names: Mapping[str, str]) -> Finding:
     if not rivals:
         alone = f"{words.named(scored[0])} scores {words.score(scored[0])}."
         return Finding(
-            "There are only controls or identity checks here, so no run is best.", [alone] * (len(scored) == 1)
+            "There are only controls or identity runs here, so no run is best.", [alone] * (len(scored) == 1)
         )
     best, *others = rivals
     tied = [line for line in others if scores[line.tag].value >= scores[best.tag].value - ROUNDING]
-    checks = [line for line in scored if line.entry.role not in ("policy", "dense")]
-    among = f"{len(rivals)} runs" + ", checks aside" * bool(checks)
+    roles = {line.entry.role for line in scored}
+    checks = " and ".join(name for role, name in _CHECKS.items() if role in roles)
+    among = f"{len(rivals)} runs" + f" ({checks} aside)" * bool(checks)
     if tied:
         rank = f"ties with {tag_ranges(line.tag for line in tied)} for the highest score of {among}"
     else:
-        rank = f"scores highest of {among}" if others else "is the only run" + " that is not a check" * bool(checks)
+        rank = f"scores highest of {among}" if others else "is the only run" + f" ({checks} aside)" * bool(checks)
     policy = next((line for line in rivals if line.entry.role == "policy"), None)
     remarks = []
     if policy and policy is not best:
@@ -54,8 +57,9 @@ def find(section: Section, names: Mapping[str, str]) -> Finding:
             f"The best of {len(rivals)} is flattered by selection, and no interval here allows for that: "
             "confirm it on other items."
         )
-    if as_good := [line.tag for line in checks if scores[line.tag].value >= scores[best.tag].value - ROUNDING]:
-        remarks.append(f"A check scores as much or more: {tag_ranges(as_good)}.")
+    controls = (line.tag for line in scored if line.entry.role == "control")
+    if as_good := [tag for tag in controls if scores[tag].value >= scores[best.tag].value - ROUNDING]:
+        remarks.append(f"A control scores as much or more: {tag_ranges(as_good)}.")
     sentence = f"{words.named(best)} {rank}, with {words.score(best)}, and {words.dense(best)}."
     return Finding(sentence, [*_faults(best, others), *remarks])
 
@@ -75,6 +79,8 @@ class _Words:
         return f"{metric[0].lower()}{metric[1:]} {score.value:.1%} ({'; '.join(filter(None, [average, interval]))})"
 
     def dense(self, line: Line) -> str:
+        if is_retriever(line.entry) or is_hybrid(line.entry):
+            return f"is a {'hybrid' if is_hybrid(line.entry) else 'retriever'}, which has no dense arm"
         if line.against_dense is None:
             is_dense = line.entry.role == "dense"
             return "is itself dense" if is_dense else "has no dense run on the same frames to be compared with"

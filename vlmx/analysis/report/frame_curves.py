@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import cycle
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -13,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from vlmx.analysis.entries import RATE_KEYS, Entry, Score
 from vlmx.analysis.policy.front import TradeOff, grouped
 from vlmx.analysis.report.models import is_hybrid, is_retriever, model_name
-from vlmx.analysis.report.names import tag_ranges, wrapped
+from vlmx.analysis.report.names import masked, tag_ranges, wrapped
 from vlmx.analysis.report.plotting import (
     BLUE,
     INK,
@@ -24,15 +23,16 @@ from vlmx.analysis.report.plotting import (
     frame_scores,
     log_frames,
     mark,
+    side_by_side,
 )
 from vlmx.analysis.report.sections import Section
 from vlmx.core.declared import Effect
 from vlmx.core.values import CODE, TARGET
 from vlmx.runs.folder.identity import BACKEND
 
-_COLOURS = (BLUE, ORANGE, "#009E73", "#CC79A7", "#E69F00", "#56B4E9", INK)
-_MARKERS = ("o", "s", "^", "D", "v", "P", "X", "p", "<", ">")
-_MAX_SERIES = 12
+_COLOURS = (BLUE, ORANGE, "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+_MARKERS = ("o", "s", "^", "D", "v", "P", "X", "p", "<", ">", "h", "*")
+_MAX_SERIES = len(_MARKERS)
 _LOG_SCALE_FROM = 8
 _COUNT_KEYS = ("frame_count", *RATE_KEYS)
 
@@ -86,22 +86,33 @@ def frame_curves_figure(section: Section, width_in: float = WIDTH_IN) -> Figure:
     shown = [each for each in everything if each in curves or each in levels]
     figure = Figure(figsize=(width_in, 3.2), layout="constrained")
     axes = figure.subplots()
-    colours = dict(zip(dict.fromkeys(model_name(each.first) for each in shown), cycle(_COLOURS), strict=False))
-    if len(shown) <= len(_COLOURS) and len(colours) == 1:
-        colours = {}
-    labels = wrapped(_names(shown), characters(width_in, 7.5) - 8, 2)
-    for series, label, own_colour, marker in zip(shown, labels, cycle(_COLOURS), cycle(_MARKERS), strict=False):
-        colour = colours.get(model_name(series.first), own_colour)
-        label = f"{tag_ranges(section.lines[entry].tag for entry in series.entries)}: {label}"
+    # A model keeps its colour over its series, unless it is the only one.
+    models = [model_name(each.first) for each in curves]
+    hues = [[*dict.fromkeys(models)].index(name) for name in models] if len({*models}) > 1 else range(len(curves))
+    meeting = [each for each in curves if any({*each.frames} & {*e.frames} for e in curves if e is not each)]
+    for series, name in zip(shown, wrapped(_names(shown), characters(width_in, 7.5) - 16, 2), strict=True):
+        label = f"{tag_ranges(section.lines[entry].tag for entry in series.entries)}: {name}"
         if series.is_level:
             (score,) = series.scores
             dashes = (0, (7, 2, *(1, 2) * levels.index(series)))
-            axes.axhline(100 * score.value, color=colour, linewidth=1.2, linestyle=dashes, label=label)
-            axes.axhspan(100 * score.low, 100 * score.high, color=colour, alpha=0.1, linewidth=0)
-        else:
-            style = "none" if len(series.entries) == 1 else "--" if series.is_policy or is_hybrid(series.first) else "-"
-            look = {"marker": marker, "markerfacecolor": "white" if series.is_by_rate else colour, "linestyle": style}
-            mark(axes, series.frames, series.scores, color=colour, linewidth=1.1, label=label, **look)
+            axes.axhline(100 * score.value, color=INK, linewidth=1, linestyle=dashes, label=label)
+            axes.axhspan(100 * score.low, 100 * score.high, color=INK, alpha=0.06, linewidth=0)
+            continue
+        place = curves.index(series)
+        colour = _COLOURS[hues[place] % len(_COLOURS)]
+        style = "none" if len(series.entries) == 1 else "--" if series.is_policy or is_hybrid(series.first) else "-"
+        mark(
+            axes,
+            series.frames,
+            series.scores,
+            color=colour,
+            marker=_MARKERS[place],
+            markerfacecolor="white" if series.is_by_rate else colour,
+            linestyle=style,
+            linewidth=1.1,
+            label=label,
+            transform=side_by_side(axes, meeting.index(series), len(meeting)) if series in meeting else axes.transData,
+        )
     frames = [count for each in curves for count in each.frames]
     if max(frames) / min(frames) >= _LOG_SCALE_FROM:
         log_frames(axes, frames)
@@ -110,7 +121,8 @@ def frame_curves_figure(section: Section, width_in: float = WIDTH_IN) -> Figure:
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     frame_scores(axes, section, [score for each in shown for score in each.scores])
     axes.set(xlabel="Frames shown to the model, mean over items", ylabel=f"{section.metric_name} (%)")
-    finish(figure, section, list(_notes(section, shown)))
+    shifted = ["Series are shifted a little sideways, to show each interval."] * bool(meeting)
+    finish(figure, section, [*_notes(section, shown), *shifted])
     return figure
 
 
@@ -147,7 +159,7 @@ def _names(shown: Sequence[_Series]) -> list[str]:
     def name(series: _Series) -> str:
         settings = series.first.identity.settings
         keys = _differing([each.first.identity.settings for each in shown if stem(each) == stem(series)])
-        return ", ".join([stem(series), *(f"{key}={settings[key]}" for key in keys if key in settings)])
+        return ", ".join([stem(series), *(masked(f"{key}={settings[key]}") for key in keys if key in settings)])
 
     return list(map(name, shown))
 

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from itertools import cycle
 
 from matplotlib.axes import Axes
-from matplotlib.transforms import ScaledTranslation
 
 from vlmx.analysis.policy.costs import VISUAL_TOKENS
 from vlmx.analysis.policy.front import DENSE, FEWER_FRAMES, Point, TradeOff, grouped
 from vlmx.analysis.report.names import fitted
-from vlmx.analysis.report.plotting import BLUE, GREY, INK, ORANGE, mark
+from vlmx.analysis.report.plotting import BLUE, GREY, INK, ORANGE, mark, side_by_side
 from vlmx.analysis.report.sections import Section
 
 _LOOKS = {
@@ -20,7 +19,6 @@ _LOOKS = {
     DENSE: (INK, "s"),
 }
 _OTHER_COLOURS, _OTHER_MARKERS = ("#CC79A7", "#E69F00", "#56B4E9"), ("P", "X", "p", "<", ">")
-_SHIFT_PT = 2.5
 
 
 def _series(trade: TradeOff) -> dict[str, list[Point]]:
@@ -39,8 +37,6 @@ def draw_methods(axes: Axes, trade: TradeOff, section: Section) -> None:
     shifted = [name for name in series if name != DENSE] if trade.cost is VISUAL_TOKENS else []
     labels = fitted([name[0].upper() + name[1:] for name in series], 40)
     for (name, points), label in zip(series.items(), labels, strict=True):
-        # Methods meet at equal tokens, where their intervals would hide each other.
-        shift_pt = _SHIFT_PT * (shifted.index(name) - (len(shifted) - 1) / 2) if name in shifted else 0
         mark(
             axes,
             [point.cost for point in points],
@@ -50,7 +46,7 @@ def draw_methods(axes: Axes, trade: TradeOff, section: Section) -> None:
             linestyle="-" if name in (DENSE, FEWER_FRAMES) or _is_curve(points) else "none",
             linewidth=1,
             label=label,
-            transform=axes.transData + ScaledTranslation(shift_pt / 72, 0, axes.figure.dpi_scale_trans),
+            transform=side_by_side(axes, shifted.index(name), len(shifted)) if name in shifted else axes.transData,
         )
     axes.set_xlim(0, 1.06 * max(point.cost for points in series.values() for point in points))
 

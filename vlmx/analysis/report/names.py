@@ -1,32 +1,47 @@
-"""Long names made to fit, and lists of tags made short."""
+"""Names as a report gives them: made to fit, and without secrets."""
 
 import re
-import textwrap
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from os.path import commonprefix
 
 from vlmx.analysis.escaping import visible
 from vlmx.analysis.policy.front import grouped
+from vlmx.core.secrets import SECRET_NAME, without_secrets
 
 _CONTEXT = 8
 """Characters kept before the place where two names part."""
 
 
 def fitted(names: Sequence[str], length: int) -> list[str]:
-    """Each within `length`, of 24 or more. The middle goes first, unless two names differ only there."""
-    whole = {name: visible(name) for name in names}
-    short = {name: _without_middle(text, length) for name, text in whole.items()}
-    for alike in grouped(short, short.__getitem__):
-        if len(texts := {whole[name] for name in alike}) > 1:
-            start = len(commonprefix(list(texts))) - _CONTEXT  # noqa: RUF071 (they are not paths)
-            short |= zip(alike, fitted([f"…{whole[name][start:]}" for name in alike], length), strict=True)
-    return [short[name] for name in names]
+    """The middle goes first, unless two names part there. Those that no cut leaves different stay whole."""
+    texts = list(map(visible, names))
+    short = {text: _without_middle(text, length) for text in texts}
+
+    def confused() -> list[list[str]]:
+        return [alike for alike in grouped(short, short.__getitem__) if len(alike) > 1]
+
+    for alike in confused():
+        start = max(len(commonprefix(alike)) - _CONTEXT, 0)  # noqa: RUF071 (they are not paths)
+        head = min(length // 4, start)
+        short |= {text: f"{text[:head]}…{_without_middle(text[start:], length - head - 1)}" for text in alike}
+    short |= {text: text for alike in confused() for text in alike}
+    return [short[text] for text in texts]
 
 
-def wrapped(names: Sequence[str], width: int, most_lines: int = 3) -> list[str]:
-    """For a figure. Breaks fall between words, which may take a line more."""
-    return [textwrap.fill(name, width, break_on_hyphens=False) for name in fitted(names, width * most_lines)]
+def wrapped(names: Sequence[str], width: int, lines: int = 3) -> list[str]:
+    """In about so many lines, for a figure. They break at a space, or else where a path or a setting does."""
+    breaks = (rf".{{1,{width}}}$", rf".{{{width // 2},{width}}}(?= )", rf".{{1,{width}}}(?:(?= )|(?<=[/=-]))")
+    line = re.compile(rf"(?=\S)(?:{'|'.join(breaks)}|.{{1,{width}}})")
+    return ["\n".join(line.findall(name)) for name in fitted(names, width * lines)]
+
+
+def masked(setting: str) -> str:
+    """Of `key=value`. A user's class may take a key as a plain argument or in a mapping, and its run records it."""
+    key, _, value = setting.partition("=")
+    is_secret = value not in ("", "null") and re.fullmatch(SECRET_NAME, key.lstrip("+~").rpartition(".")[2])
+    holds_secret = value.startswith(("{", "[")) and re.search(rf"""[{{,] ?["']?{SECRET_NAME}["']?:""", value)
+    return f"{key}=***" if is_secret or holds_secret else without_secrets(setting)
 
 
 def tag_ranges(tags: Iterable[str]) -> str:

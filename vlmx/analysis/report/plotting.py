@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patheffects import withStroke
 from matplotlib.ticker import NullLocator
-from matplotlib.transforms import Bbox
+from matplotlib.transforms import Bbox, ScaledTranslation, Transform
 
 from vlmx.analysis.entries import Score
 from vlmx.analysis.escaping import shortened, visible
@@ -47,6 +47,7 @@ _STYLE = {
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "svg.hashsalt": "vlmx",
 }
+_SHIFT_PT, _MAX_SPREAD_PT = 2.5, 15
 _UNDATED: dict[str, dict[str, None]] = {"pdf": {"CreationDate": None}, "png": {}, "svg": {"Date": None}}
 _LABEL_OFFSETS_PT = [(x * reach, y * reach) for reach in (1, 2, 3) for x, y in ((-8, 7), (8, -8), (8, 7), (-8, -8))]
 
@@ -92,6 +93,12 @@ def mark(axes: Axes, xs: Sequence[float], scores: Sequence[Score], *, bars: bool
     axes.plot(xs, [100 * score.value for score in scores], clip_on=False, **look | style)
 
 
+def side_by_side(axes: Axes, place: int, count: int) -> Transform:
+    """For one of several series that meet at equal costs, where their intervals would hide each other."""
+    shift_pt = min(_SHIFT_PT, _MAX_SPREAD_PT / count) * (place - (count - 1) / 2)
+    return axes.transData + ScaledTranslation(shift_pt / 72, 0, axes.figure.dpi_scale_trans)
+
+
 def frame_scores(axes: Axes, section: Section, scores: Sequence[Score]) -> None:
     """The score axis: room for every interval, and the chance level."""
     chance = section.chance
@@ -118,7 +125,8 @@ def finish(figure: Figure, section: Section, notes: Sequence[str] = (), named: S
     figure.set_layout_engine("none")
     width_in = figure.get_figwidth()
     if labels:
-        columns = min(max(characters(width_in, 7.5) // (_longest_line(labels) + 5), 1), 5)
+        room, lengths = characters(width_in, 7.5), [_longest_line([label]) + 7 for label in labels]
+        columns = len(labels) if sum(lengths) <= room else max(room // max(lengths), 1)
         placing: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
         figure.legend([handles[label] for label in labels], labels, ncols=columns, columnspacing=1.3, **placing)
     line_height, line_length = 9.5 / 72 / figure.get_figheight(), characters(width_in, 6.5)
@@ -128,7 +136,7 @@ def finish(figure: Figure, section: Section, notes: Sequence[str] = (), named: S
     for number, (line, name) in enumerate(zip(named, names, strict=True)):
         column = number // rows
         x, y = 0.006 + column / columns, -(0.3 + depths[column]) * line_height
-        figure.text(x, y, line.tag, fontsize=6.5, color=BLUE, va="top")
+        figure.text(x, y, line.tag, fontsize=6.5, color=BLUE, va="top", linespacing=1.3)
         figure.text(x + 0.3 / width_in, y, name, fontsize=6.5, va="top", linespacing=1.3)
         depths[column] += name.count("\n") + 1
     footnote, y = textwrap.fill(shortened(visible(text), 1500), line_length), -(max(depths) + 0.6) * line_height

@@ -10,11 +10,10 @@ from typing import Any
 from vlmx.analysis.entries import Entry
 from vlmx.analysis.policy.front import grouped
 from vlmx.analysis.report.models import is_retriever, model_name
-from vlmx.analysis.report.names import tag_ranges
+from vlmx.analysis.report.names import masked, tag_ranges
 from vlmx.analysis.report.rows import rows_of
 from vlmx.analysis.report.sections import Line
-from vlmx.core.records import Row
-from vlmx.core.secrets import SECRET_NAME, without_secrets
+from vlmx.core.secrets import without_secrets
 from vlmx.core.settings import DECODING, PIXEL_BOUNDS
 from vlmx.runs.folder.identity import flatten
 
@@ -70,11 +69,11 @@ def _recipe(
 ) -> Recipe | None:
     if not runs:
         return None
-    shared: list[str] = []
+    shared: dict[str, None] = {}
     for word in runs[0][1]:
         before = ([w for w in words[: words.index(word)] if w not in shared] for _, words in runs)
         if all(words.count(word) == 1 for _, words in runs) and all(is_movable(word, each) for each in before):
-            shared.append(word)
+            shared[word] = None
     own = [(line, " ".join(word for word in words if word not in shared)) for line, words in runs]
     tags = tag_ranges(line.tag for line, _ in runs)
     return Recipe(tags, separator.join(shared), own if any(words for _, words in own) else [])
@@ -91,20 +90,13 @@ def _is_movable(argument: str, passed: Sequence[str]) -> bool:
 
 def _command(arguments: Sequence[str]) -> list[str]:
     """Quoted for a shell. A flag and its value stay together."""
-    words = iter(shlex.quote(_masked(argument)) for argument in arguments)
+    words = iter(shlex.quote(masked(argument)) for argument in arguments)
     return [f"{word} {next(words, '')}" if word.startswith("--") else word for word in words]
 
 
 def _config(entry: Entry) -> list[str]:
     settings = flatten({key: value for key, value in entry.run.config.items() if key not in _NOT_SETTINGS})
-    return [_masked(f"{key}={_text(value)}") for key, value in settings.items()]
-
-
-def _masked(setting: str) -> str:
-    """A user's own class may take a key as a plain argument, which its run records."""
-    key, is_set, value = setting.partition("=")
-    is_secret = is_set and value != "null" and re.fullmatch(SECRET_NAME, key.lstrip("+~").rpartition(".")[2])
-    return f"{key}=***" if is_secret else without_secrets(setting)
+    return [masked(f"{key}={_text(value)}") for key, value in settings.items()]
 
 
 def _values(by_tag: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -180,7 +172,7 @@ def _by_prompt(lines: Sequence[Line]) -> list[tuple[str, list[Line]]]:
 
 
 def _sample(item_id: str, lines: Sequence[Line]) -> SamplePrompt:
-    row: Row = rows_of(lines[0].entry.run, [item_id])[item_id]
+    row = rows_of(lines[0].entry.run, [item_id])[item_id]
     parts = {"System": row["system_prompt"], "User": row["prompt"], "Start of the reply": row["reply_prefix"]}
     said = {name: without_secrets(text) for name, text in parts.items() if text}
     return SamplePrompt(tag_ranges(line.tag for line in lines), item_id, said)

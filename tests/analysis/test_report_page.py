@@ -1,0 +1,244 @@
+"""What the page says: its finding, its examples, how to repeat it, and its names."""
+
+import json
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
+
+from tests.support.retrievers import ColourRetriever, colour_video
+from tests.support.scripted import Replies, Scripted, choice_row, run, write_table
+from vlmx.analysis.entries import read_entries
+from vlmx.analysis.report import figures
+from vlmx.analysis.report.examples import Example, choose_examples
+from vlmx.analysis.report.finding import find
+from vlmx.analysis.report.names import fitted, tag_ranges, wrapped
+from vlmx.analysis.report.page import write_report
+from vlmx.analysis.report.repeating import repeating
+from vlmx.analysis.report.rows import rows_of
+from vlmx.analysis.report.sections import divide
+from vlmx.backends.hybrid import Hybrid
+from vlmx.runs.folder.files import load_run, write_results, write_start
+
+N_ITEMS = 40
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    root = tmp_path_factory.mktemp("template")
+    table = write_table(root / "q.jsonl", [choice_row(number) for number in range(N_ITEMS)])
+    return run(table, root / "run", Replies({f"q{number}": "A" for number in range(N_ITEMS)}))
+
+
+@pytest.fixture
+def made(template, tmp_path):
+    """A run whose arms reply by a string with a letter an item: A is right, B wrong, ? unparsed and ! an error."""
+
+    def arm(row, letter):
+        index = {"A": 0, "B": 1}.get(letter)
+        reading = {"text": letter, "choice_index": index, "correct": index == 0, "parse_failure": index is None}
+        return None if letter == "!" else row["prediction"] | reading
+
+    def make(name, replies, dense=None, record=None, config=None, **settings):
+        settings.setdefault("cache_mode", "default" if dense else "dense")
+        changes = {"cache_mode": settings["cache_mode"], "settings": template.record.settings | settings}
+        record = replace(template.record, name=name, **changes, **record or {})
+        rows = [
+            row
+            | {"prediction": arm(row, letter), "dense": arm(row, dense[place]) if dense and letter != "!" else None}
+            | ({"status": "error", "error": "failed"} if letter == "!" else {})
+            for place, (row, letter) in enumerate(zip(template.rows(), replies, strict=False))
+        ]
+        write_start(tmp_path / name, record, template.config | (config or {}))
+        write_results(tmp_path / name, record, rows)
+        return load_run(tmp_path / name)
+
+    return make
+
+
+def right(count, rest="B"):
+    return "A" * count + rest * (N_ITEMS - count)
+
+
+def said(*runs):
+    (section,) = divide(read_entries(runs))
+    finding = find(section, {line.tag: entry.run.path.name for entry, line in section.lines.items()})
+    return finding.sentence, " ".join(finding.remarks)
+
+
+@pytest.mark.parametrize(
+    ("dense", "verdict"),
+    [
+        (10, "is better than dense at 8 frames, which scores 25.0%: +50.0 points"),
+        (29, "cannot be told from dense at 8 frames, which scores 72.5%: +2.5 points"),
+        (40, "is worse than dense at 8 frames, which scores 100.0%: -25.0 points"),
+    ],
+)
+def test_the_finding_gives_the_best_run_and_its_paired_verdict(made, dense, verdict):
+    low, best = made("low", right(5), right(dense)), made("best", right(30), right(dense), seed=1)
+    sentence, remarks = said(low, best, made("blind", right(35), control="blind"))
+    assert sentence.startswith("P2 (best) scores highest of 2 runs (controls aside), with accuracy 75.0% (95% interval")
+    assert verdict in sentence and "flattered by selection" in remarks and "as much or more: C1" in remarks
+
+
+def test_the_finding_owns_up_to_ties_and_to_a_best_that_is_dense(made):
+    dense, policy = made("dense", right(30)), made("policy", right(10), cache_mode="default")
+    sentence, remarks = said(dense, policy)
+    assert sentence.startswith("D1 (dense) scores highest") and sentence.endswith("is itself dense.")
+    assert "The best policy, P1 (policy), has accuracy 25.0%" in remarks and "is worse than dense" in remarks
+    assert said(dense, made("equal", right(30), right(30)))[0].startswith("P1 (equal) ties with D1 for the highest")
+    assert "is better than the next run, D2 (other)" in said(dense, made("other", right(9), max_tokens=2))[1]
+    assert said(policy)[0].endswith("has no dense run on the same frames to be compared with.")
+    assert "is the only run," in said(dense)[0] and said(dense)[1] == ""
+
+
+def test_another_models_dense_is_not_the_baseline(made):
+    other = made("other", right(5), **{"model.name": "other"})
+    assert "has no dense run" in said(other, made("alone", right(30), cache_mode="default"))[0]
+    assert "its own model's dense at 8 frames, which scores 72.5%" in said(other, made("own", right(30), right(29)))[0]
+
+
+def test_the_finding_without_a_best_or_with_faults(made):
+    checks = made("blind", right(9), control="blind"), made("same", right(9), right(9), cache_mode="identity")
+    assert all("no run is best" in said(*runs)[0] for runs in (checks, checks[:1], checks[1:]))
+    assert said(made("empty", "")) == ("No run has a score yet, so none is best.", "")
+    assert said(made("stopped", "AAB!"))[1] == (
+        "D1 stopped early, at 4 of 40 items. D1 has 1 error(s) in 4 items, scored 0."
+    )
+    sentence, remarks = said(made("broken", right(5, "!")), made("policy", right(30), cache_mode="default"))
+    assert "scores 12.5% with 35 error(s) scored 0" in sentence and "may hold back D1" in remarks
+
+
+def shown(runs, limit):
+    return [
+        (kind, example.line.entry.run.path.name, example.row["item_id"])
+        for section in choose_examples(divide(read_entries(runs)), limit)
+        for kind, examples in section.items()
+        for example in examples.shown
+    ]
+
+
+def test_each_fault_of_a_dense_run_or_a_policy_is_shown_once(made):
+    runs = [made("dense", "B?!" + "A" * 37), made("policy", "?BB" + "A" * 37, "AAB" + "A" * 36 + "B")]
+    assert sorted(shown(runs, 100)) == [
+        *(("changed", "policy", "q1"), ("changed", "policy", "q39"), ("error", "dense", "q2")),
+        *(("unparsed", "dense", "q1"), ("unparsed", "policy", "q0"), ("wrong", "dense", "q0")),
+        ("wrong", "policy", "q2"),
+    ]
+    assert [len(shown(runs, limit)) for limit in range(9)] == [0, 1, 2, 3, 4, 5, 6, 7, 7]
+
+
+def test_unparsed_replies_are_not_crowded_out_and_crowd_out_nothing(made):
+    many = [made(f"wrong{seed}", right(0), right(20), seed=seed) for seed in range(3)]
+    assert shown([*many, made("in another set", "B?")], 1) == [("unparsed", "in another set", "q1")]
+    kinds = [kind for kind, *_ in shown([*many, made("mute", right(0, "?"))], 10)]
+    assert kinds.count("unparsed") == 6 and {"changed", "wrong"} <= {*kinds}
+
+
+def test_a_few_rows_are_read_as_all_of_them_are(made):
+    done = made("run", right(20))
+    rows = list(done.rows())
+    reordered = dict(reversed(rows[2].items()))
+    lines = [*rows[:2], reordered, *rows[3:], rows[1] | {"error": "tried again"}]
+    (done.path / "results.jsonl").write_text("".join(json.dumps(row) + "\n" for row in lines) + '{"item_id": "q1", "g')
+    assert rows_of(done, ["q1", "q2"]) == {"q1": lines[-1], "q2": rows[2]}
+
+
+@pytest.mark.parametrize(
+    "text", ["q1", "tomato:count:0879-00", "007", "null", "it's a, [b]", "a\\", "a\\'${b}", "é $x"]
+)
+def test_the_show_command_survives_a_shell_and_the_override_grammar(template, text):
+    (section,) = divide(read_entries([template]))
+    line = replace(section.lines[section.first], entry=replace(section.first, run=replace(template, path=Path(text))))
+    vlmx, verb, *overrides = shlex.split(Example(line, {"item_id": text}, False, None).command)
+    values = {each.key_or_group: each.value() for each in OverridesParser.create().parse_overrides(overrides)}
+    assert (vlmx, verb) == ("vlmx", "show")
+    assert OmegaConf.to_container(OmegaConf.create(values), resolve=True) == {"runs": [text], "item": text}
+
+
+def repeat(*runs):
+    return repeating([line for section in divide(read_entries(runs)) for line in section.lines.values()])
+
+
+def test_what_runs_share_is_said_once(made, template):
+    environment = {"git_commit": "abc", "git_dirty": True, "git_changed_files": ["a.py"], "dtype": "bfloat16"}
+    runs = []
+    for count in (2, 4, 8):
+        arguments = ("--config-dir", "my conf", f"frame_count={count}", f"+x={{a:{count}}}", "x.a=1", "seed=0")
+        record = {"arguments": arguments, "environment": environment | {"model_revision": f"r{count // 8}"}}
+        runs.append(made(f"run{count}", right(9), record=record, frame_count=count, system_prompt="Be brief."))
+    found = repeat(*runs)
+    assert (found.commands.shared, found.configs) == ("--config-dir 'my conf' seed=0", None)
+    assert found.commands.own[0][1] == "frame_count=2 '+x={a:2}' x.a=1"
+    assert found.facts["Revision"] == [("r0", "D1, D2"), ("r1", "D3")] and len(found.facts["Frames"]) == 3
+    assert [found.facts[name][0][0] for name in ("Commit", "Dtype", "System prompt")] == [
+        *("abc, dirty: uncommitted changes to a.py", "bfloat16", "Be brief.")
+    ]
+    assert [prompt.parts for prompt in found.prompts] == [{"User": next(template.rows())["prompt"]}]
+
+
+def test_a_run_without_a_command_gives_its_config_and_none_gives_a_secret(made):
+    secrets = ("+model.hf_token=hunter2", "+model.headers={Authorization:hunter2}", "model.url=http://u:hunter2@h")
+    typed = made("typed", right(9), record={"arguments": (*secrets, "max_tokens=3")})
+    config = {"model": {"password": "hunter2", "api_key_env": "MY_KEY"}, "logger": {"experiment": "mine"}}
+    found = repeat(typed, made("python", right(9), config=config))
+    assert found.configs.tags == "D2" and {"frame_count=8", "model.api_key_env=MY_KEY"} <= {
+        *found.configs.shared.splitlines()
+    }
+    assert "hunter2" not in found.commands.shared + found.configs.shared and "max_tokens=3" in found.commands.shared
+
+
+def test_a_folder_of_the_release_says_how_to_repeat_it():
+    found = repeat(load_run(Path(__file__).parents[1] / "runs/format_1"))
+    assert found.commands is None and "frame_count=4" in found.configs.shared
+    assert found.facts["Revision"][0][0].startswith("1748403472") and "64 px" in found.facts["Frame settings"][0][0]
+
+
+def test_models_are_overlaid_by_frames_and_a_retriever_is_level(tmp_path):
+    colour_video(tmp_path / "0.mp4", 32, [("red", 8, 12)])
+    rows = [choice_row(n, video="0.mp4", options=["red, the right one", "blue", "green", "grey"]) for n in range(12)]
+    table, store = write_table(tmp_path / "q.jsonl", rows), {"feature_cache_dir": tmp_path / "store"}
+    cells = {
+        **{f"{name}{n}": (Scripted(f"lab/{name}"), {"frame_count": n}) for name in "ab" for n in (16, 2)},
+        "seeded": (Scripted("lab/a"), {"frame_count": 4, "seed": 1}),
+        "terse": (Scripted("lab/b"), {"frame_count": 4, "max_tokens": 2}),
+        "rate": (Scripted("lab/b"), {"fps": 0.25}),
+        "blind": (Scripted("lab/a"), {"control": "blind"}),
+        "retriever": (ColourRetriever(), {}),
+    }
+    runs = {key: run(table, tmp_path / key, m, cache_mode="dense", **store, **rest) for key, (m, rest) in cells.items()}
+    asked = write_table(tmp_path / "h.jsonl", [row | {"question": "red?"} for row in rows])
+    hybrid = run(asked, tmp_path / "h", Hybrid(ColourRetriever(), Replies({r["id"]: "A" for r in rows})), **store)
+    (section,) = divide(read_entries(list(runs.values())))
+    (axes,) = figures.figures_for(section)["frames"](section).axes
+    drawn = {line.get_label().partition(": ")[2]: line.get_xydata().tolist() for line in axes.lines[:-1]}
+    score = {key: 100 * done.metrics["accuracy"] for key, done in runs.items()}
+    assert axes.get_xscale() == "log" and drawn == {
+        "a, seed=0": [[2, score["a2"]], [16, score["a16"]]],
+        "a, seed=1": [[4, score["seeded"]]],
+        "b, max_tokens=32": [[2, score["b2"]], [16, score["b16"]]],
+        "b, max_tokens=2": [[4, score["terse"]]],
+        "b, by rate": [[8, score["rate"]]],
+        "colour, retriever": [[0, score["retriever"]], [1, score["retriever"]]],
+    }
+    assert "is a hybrid" in said(hybrid)[0] and repeat(hybrid).facts["Model"][0][0] == "colour + Replies"
+    for alone in (["a2", "a16"], ["a2", "b2"]):
+        assert "frames" not in figures.figures_for(divide(read_entries([runs[key] for key in alone]))[0])
+
+    folder = tmp_path / "report"
+    assert folder / "frames.pdf" in write_report([runs["a2"], runs["retriever"]], folder, max_examples=0).files
+    write_report([runs["a2"]], folder, max_examples=0)
+    assert not list(folder.glob("frames*"))
+
+
+def test_long_names_stay_different():
+    names = [f"{'h' * 15}{a}{'x' * 50}{b}{'y' * 50}{c}" for a in "12" for b in "12" for c in "12"]
+    assert len(set(fitted(names, 40))) == 8 and fitted(["short", "a\nb"], 40) == ["short", "a\\nb"]
+    assert len(set(short := fitted(names[:4], 40))) == 4 and max(map(len, short)) == 40
+    assert wrapped(["model.name=lab/Some-Model frame_count=8", ""], 16) == [
+        *("model.name=lab/\nSome-Model\nframe_count=8", "")
+    ]
+    assert tag_ranges(["P10", "P9", "D1", "P8", "P1", "P2"]) == "D1, P1, P2, P8\N{EN DASH}P10"
