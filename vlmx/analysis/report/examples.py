@@ -1,7 +1,5 @@
 """The items that a report shows one by one: which they are, and their rows."""
 
-import re
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +9,7 @@ from typing import NamedTuple
 
 from vlmx.analysis.answers import FAILED, UNPARSED, Arm
 from vlmx.analysis.policy.front import T, grouped
+from vlmx.analysis.report.commands import override_value, shell_word
 from vlmx.analysis.report.rows import rows_of
 from vlmx.analysis.report.sections import Line, Section
 from vlmx.core.records import Row
@@ -40,8 +39,8 @@ class Example:
 
     @property
     def command(self) -> str:
-        run, item = _typed(str(self.line.entry.run.path)), _typed(self.row["item_id"])
-        return shlex.join(["vlmx", "show", f"runs=[{run}]", f"item={item}"])
+        run, item = override_value(str(self.line.entry.run.path)), override_value(self.row["item_id"])
+        return " ".join(map(shell_word, ["vlmx", "show", f"runs=[{run}]", f"item={item}"]))
 
 
 @dataclass(frozen=True)
@@ -125,12 +124,3 @@ def _read(section: Section, line: Line, picks: Sequence[_Pick]) -> Iterator[tupl
         dense_rows = rows_of(dense.run, ids)
     for kind, _, key in picks:
         yield kind, Example(line, rows[key], dense is not None, dense_rows[key][dense.name] if dense else None)
-
-
-def _typed(text: str) -> str:
-    """In the grammar of overrides, where a bare word may be read as a number or a keyword."""
-    is_keyword = text.lower() in ("null", "true", "false", "inf", "nan")
-    if re.fullmatch(r"[A-Za-z/][\w./:-]*", text, re.ASCII) and not is_keyword:
-        return text
-    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-    return "'" + re.sub(r"(\\*)('|\Z)", lambda found: 2 * found[1] + "\\'" * bool(found[2]), text) + "'"

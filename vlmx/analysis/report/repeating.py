@@ -2,13 +2,13 @@
 
 import json
 import re
-import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vlmx.analysis.entries import Entry
 from vlmx.analysis.policy.front import grouped
+from vlmx.analysis.report.commands import shell_word
 from vlmx.analysis.report.models import is_retriever, model_name
 from vlmx.analysis.report.names import masked, tag_ranges
 from vlmx.analysis.report.rows import rows_of
@@ -83,14 +83,14 @@ def _is_movable(argument: str, passed: Sequence[str]) -> bool:
     """Overrides apply in order, so one stays behind another on the same part of the config."""
 
     def part(text: str) -> str:
-        return re.split(r"[./=@ ]", text.lstrip("'+~"))[0]
+        return re.split(r"[./=@ ]", text.lstrip("'\"+~"))[0]
 
     return part(argument) not in map(part, passed)
 
 
 def _command(arguments: Sequence[str]) -> list[str]:
     """Quoted for a shell. A flag and its value stay together."""
-    words = iter(shlex.quote(masked(argument)) for argument in arguments)
+    words = iter(shell_word(masked(argument)) for argument in arguments)
     return [f"{word} {next(words, '')}" if word.startswith("--") else word for word in words]
 
 
