@@ -9,6 +9,7 @@ import pytest
 import vlmx
 from tests.support.scripted import Replies, choice_row, run, write_table
 from tests.support.small_runs import ANYWHERE
+from vlmx.cli.cells import name_for
 from vlmx.core.selection import Manifest
 from vlmx.runs.folder.files import write_results, write_start
 from vlmx.runs.folder.names import distinctly_named
@@ -59,6 +60,16 @@ def test_cells_of_two_sweeps_are_told_apart_by_what_was_typed(data, call, tmp_pa
     assert [each.record.name for each in distinctly_named(runs)] == names
     assert call("-m", *data, "frame_count=1,2", "name=${frame_count} frames", "output_dir=own").status == 0
     assert [each.record.name for each in vlmx.load_sweep(tmp_path / "own")] == ["1 frames", "2 frames"]
+
+
+def test_a_cells_arguments_repeat_its_words_and_hold_no_key(data, call, tmp_path):
+    swept = "system_prompt=Be brief (please),007"
+    assert call("-m", *data, swept, "output_dir=s").status == 0
+    for number, cell in enumerate(vlmx.load_sweep(tmp_path / "s")):
+        assert call(*cell.record.arguments, f"output_dir={number}").status == 0
+        again = vlmx.load_run(tmp_path / str(number))
+        assert again.config["system_prompt"] == cell.config["system_prompt"] == ("007", "Be brief (please)")[number]
+    assert name_for(["+model.hf_token=abc"]) == "model.hf_token=***"
 
 
 def test_a_holdouts_row_says_policy_model_and_dense_score(study, tmp_path, monkeypatch):

@@ -14,9 +14,8 @@ from vlmx.analysis.entries import read_entries
 from vlmx.analysis.escaping import csv_cell, latex_text
 from vlmx.analysis.report import figures, tables
 from vlmx.analysis.report.sections import divide
-from vlmx.analysis.report.thumbnails import Thumbnails, tinted
+from vlmx.analysis.report.thumbnails import Thumbnails
 from vlmx.analysis.report.timelines import timelines
-from vlmx.core.records import Frame
 from vlmx.core.selection import Manifest
 from vlmx.runs.folder.files import load_run, write_results, write_start
 from vlmx.runs.folder.finding import find_runs
@@ -118,18 +117,12 @@ def test_escaping():
     assert latex_text("50%_a\n\u202e") == r"50\%\_a\textbackslash{}n\textbackslash{}u202e"
 
 
-def test_only_reused_blocks_are_tinted_and_padding_is_cut():
-    fresh = np.ones((4, 4), bool)
-    fresh[1, 2] = False
-    picture = tinted(Frame(np.full((8, 8, 3), 100, np.uint8), (2, 0, 6, 8)), fresh)
-    assert np.argwhere((picture != 100).any(axis=-1)).tolist() == [[0, 4], [0, 5], [1, 4], [1, 5]]
-
-
 def test_a_strip_shows_the_frames_in_the_order_seen(study):
-    row = next(load_run(study / "dense8").rows()) | {"frame_times_s": [1.5, 0.25]}
+    done = load_run(study / "dense8")
+    row = next(done.rows()) | {"frame_times_s": [1.5, 0.25]}
     with Decoder() as decoder:
-        tiles = Thumbnails(decoder, 60).strip(row).tiles
-        assert "thumbnail_budget_s" in Thumbnails(decoder, 0).strip(row).note
+        tiles = Thumbnails(decoder, 60).strip(done, row).tiles
+        assert "thumbnail_budget_s" in Thumbnails(decoder, 0).strip(done, row).note
     assert [frame_number(np.asarray(Image.open(io.BytesIO(tile.jpeg)))) for tile in tiles] == [18, 3]
     assert [tile.caption for tile in tiles] == ["0: 1.50 s", "1: 0.25 s"]
 
@@ -139,7 +132,7 @@ def test_a_strip_shows_the_frames_in_the_order_seen(study):
     [
         ("native", (192, 96), (32, 112, 64, 144)),
         ("native", (96, 192), (112, 32, 144, 64)),
-        ("crop", (192, 96), (64, 128, 128, 192)),
+        ("crop", (192, 96), (43, 85, 85, 128)),
     ],
 )
 def test_a_strip_follows_the_fit_and_spares_what_changed(tmp_path, fit, size, fresh_box):
@@ -152,11 +145,11 @@ def test_a_strip_follows_the_fit_and_spares_what_changed(tmp_path, fit, size, fr
 
     make_video(tmp_path / "0.mp4", 2, size=size, transform=flash)
     table = write_table(tmp_path / "q.jsonl", [choice_row(0)])
-    (entry,) = read_entries([run(table, tmp_path / "run", fit=fit, frame_count=2)])
+    done = run(table, tmp_path / "run", fit=fit, frame_count=2)
     with Decoder() as decoder:
-        strip = Thumbnails(decoder, 60).strip(next(entry.run.rows()), entry.fit)
+        strip = Thumbnails(decoder, 60).strip(done, next(done.rows()))
     red, _, blue = np.asarray(Image.open(io.BytesIO(strip.tiles[1].jpeg)), int).transpose(2, 0, 1)
-    assert red.shape[::-1] == (size if fit == "native" else (192, 192))
+    assert red.shape[::-1] == (size if fit == "native" else (128, 128))
     is_tinted = blue - red > 50
     top, left, bottom, right = fresh_box
     assert not is_tinted[top + 4 : bottom - 4, left + 4 : right - 4].any()

@@ -143,10 +143,6 @@ class Entry:
         return f"{fps:.10g} fps" + f" ({bounds} frames)" * bool(least or most)
 
     @property
-    def fit(self) -> str:
-        return str(self.run.record.settings.get("fit") or "letterbox")
-
-    @property
     def is_holdout(self) -> bool:
         return (self.run.record.manifest or {}).get("role") == "holdout"
 

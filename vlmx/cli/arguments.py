@@ -82,18 +82,18 @@ def _ids(value: str, is_sweep: bool) -> str:
 
     def listed(text: str) -> str:
         return ",".join(
-            quoted or _as_text(bare.strip()) for quoted, bare in _LISTED.findall(text) if quoted or bare.strip()
+            quoted or as_text(bare.strip()) for quoted, bare in _LISTED.findall(text) if quoted or bare.strip()
         )
 
     if value[0] == "[" and value[-1] == "]":
         lists = re.split(r"\]\s*,\s*\[", value[1:-1]) if is_sweep else [value[1:-1]]
         return ",".join(f"[{listed(text)}]" for text in lists)
-    return value if value == "null" else listed(value) if is_sweep else _as_text(value)
+    return value if value == "null" else listed(value) if is_sweep else as_text(value)
 
 
-def _as_text(text: str) -> str:
+def as_text(text: str) -> str:
     """Quoted, unless Hydra reads it as text anyway."""
-    is_bare = re.fullmatch(r"[A-Za-z][\w:./-]*", text, re.ASCII) and text.lower() not in KEYWORDS
+    is_bare = re.fullmatch(r"[A-Za-z/][\w:./-]*", text, re.ASCII) and text.lower() not in KEYWORDS
     return text if is_bare else quote(text)
 
 

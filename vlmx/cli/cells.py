@@ -9,13 +9,15 @@ from typing import Any
 
 from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.utils import get_object
 from omegaconf import DictConfig
 
+from vlmx.cli.arguments import as_text
 from vlmx.cli.config import key_declarations, resolved
 from vlmx.core.declared import Effect
 from vlmx.core.errors import UsageError
-from vlmx.core.secrets import without_secrets
+from vlmx.core.secrets import masked, without_secrets
 from vlmx.core.values import digest
 from vlmx.runs.folder.sweep import cell_folder_name
 
@@ -50,7 +52,7 @@ def composed(config: DictConfig, sweep: Mapping[str, Any] | None, sweep_folder: 
         name, folder = chosen or name_for(hydra.overrides.task) or None, Path(config.output_dir)
     else:
         swept = {key: value for key, value in _by_key(hydra.overrides.task).items() if key in sweep["swept_keys"]}
-        name = " ".join(f"{key}={value}" for key, value in swept.items()) or sweep["name"]
+        name = " ".join(f"{key}={value}" for key, value in swept.items()).replace("\\ ", " ") or sweep["name"]
         if chosen and chosen != sweep["name"]:  # as of name='${model.name}'
             name = chosen
         folder = Path(str(config.output_dir)) if "output_dir" in swept else sweep_folder / cell_folder_name(swept)
@@ -81,7 +83,7 @@ def name_for(overrides: Sequence[str]) -> str:
     """The overrides that say what was run, with paths cut to their last part."""
     unnamed = {"hydra", *(key for key, each in key_declarations().items() if Effect.OPERATIONAL in each.effects)}
     named = {key: value for key, value in _by_key(overrides).items() if re.split(r"[./]", key)[0] not in unnamed}
-    return " ".join(f"{key}={re.sub(r'[^,]*/(?=[^/,])', '', value)}" for key, value in named.items())
+    return " ".join(masked(f"{key}={re.sub(r'[^,]*/(?=[^/,])', '', value)}") for key, value in named.items())
 
 
 def _arguments(hydra: HydraConf) -> Iterator[str]:
@@ -92,9 +94,15 @@ def _arguments(hydra: HydraConf) -> Iterator[str]:
             yield from ("--config-dir", str(folder.relative_to(hydra.runtime.cwd) if is_near else folder))
     if hydra.job.config_name != "run":
         yield from ("--config-name", str(hydra.job.config_name))
-    for override in hydra.overrides.task:
-        if not override.startswith("output_dir="):
-            yield re.sub(r"='([A-Za-z][\w./-]*[./][\w./-]+)'$", r"=\1", without_secrets(override))  # as it was typed
+    yield from (masked(_as_typed(each)) for each in hydra.overrides.task if not each.startswith("output_dir="))
+
+
+def _as_typed(override: str) -> str:
+    """Hydra's sweeper escapes a value with backslashes, which our command line would take for text."""
+    value = OverridesParser.create().parse_override(override).value()
+    if not isinstance(value, str) or "${" in value:
+        return override
+    return f"{override.partition('=')[0]}={as_text(value)}"
 
 
 def _shares_passes(cell: ComposedCell) -> bool:

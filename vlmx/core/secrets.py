@@ -20,6 +20,14 @@ def without_secrets(text: str) -> str:
     return re.sub(r"(api_key(?:_env)?(?:=|: ))(?![A-Z_][A-Z0-9_]*(?:\s|$)|null\b)\S+", r"\1'***'", text)
 
 
+def masked(setting: str) -> str:
+    """Of `key=value`. A user's class may take a key as a plain argument or in a mapping, and its run records it."""
+    key, _, value = setting.partition("=")
+    is_secret = value not in ("", "null") and re.fullmatch(SECRET_NAME, key.lstrip("+~").rpartition(".")[2])
+    holds_secret = value.startswith(("{", "[")) and re.search(rf"""[{{,] ?["']?{SECRET_NAME}["']?:""", value)
+    return f"{key}=***" if is_secret or holds_secret else without_secrets(setting)
+
+
 def for_the_record(values: Mapping[str, Any]) -> dict[str, Any]:
     """A config as it is saved and logged."""
 

@@ -1,7 +1,6 @@
 """Several models' scores against the number of frames, in one panel."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +10,8 @@ from matplotlib.ticker import MaxNLocator
 
 from vlmx.analysis.entries import RATE_KEYS, Entry, Score
 from vlmx.analysis.policy.front import TradeOff, grouped
-from vlmx.analysis.report.models import is_hybrid, is_retriever, model_name
-from vlmx.analysis.report.names import masked, tag_ranges, wrapped
+from vlmx.analysis.report.models import is_hybrid, is_retriever
+from vlmx.analysis.report.names import tag_ranges, wrapped
 from vlmx.analysis.report.plotting import (
     BLUE,
     INK,
@@ -27,8 +26,10 @@ from vlmx.analysis.report.plotting import (
 )
 from vlmx.analysis.report.sections import Section
 from vlmx.core.declared import Effect
+from vlmx.core.secrets import masked
 from vlmx.core.values import CODE, TARGET
 from vlmx.runs.folder.identity import BACKEND
+from vlmx.runs.folder.names import model_name
 
 _COLOURS = (BLUE, ORANGE, "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _MARKERS = ("o", "s", "^", "D", "v", "P", "X", "p", "<", ">", "h", "*")
@@ -87,7 +88,7 @@ def frame_curves_figure(section: Section, width_in: float = WIDTH_IN) -> Figure:
     figure = Figure(figsize=(width_in, 3.2), layout="constrained")
     axes = figure.subplots()
     # A model keeps its colour over its series, unless it is the only one.
-    models = [model_name(each.first) for each in curves]
+    models = [model_name(each.first.identity.settings) for each in curves]
     hues = [[*dict.fromkeys(models)].index(name) for name in models] if len({*models}) > 1 else range(len(curves))
     meeting = [each for each in curves if any({*each.frames} & {*e.frames} for e in curves if e is not each)]
     for series, name in zip(shown, wrapped(_names(shown), characters(width_in, 7.5) - 16, 2), strict=True):
@@ -151,7 +152,7 @@ def _names(shown: Sequence[_Series]) -> list[str]:
 
     def stem(series: _Series) -> str:
         entry = series.first
-        model = re.sub(r"[^ ]*/(?=[^/ ])", "", model_name(entry) or entry.run.record.name)
+        model = entry.model or entry.run.record.name
         kind = "retriever" if series.is_level else "hybrid" if is_hybrid(entry) else ""
         method = "dense arm" if series.is_dense_arm else entry.method * series.is_policy
         return ", ".join(filter(None, [model, kind, method, "by rate" * series.is_by_rate]))

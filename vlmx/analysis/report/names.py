@@ -1,4 +1,4 @@
-"""Names as a report gives them: made to fit, and without secrets."""
+"""Names as a report gives them: made to fit."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,6 @@ from os.path import commonprefix
 
 from vlmx.analysis.escaping import visible
 from vlmx.analysis.policy.front import grouped
-from vlmx.core.secrets import SECRET_NAME, without_secrets
 
 _CONTEXT = 8
 """Characters kept before the place where two names part."""
@@ -34,14 +33,6 @@ def wrapped(names: Sequence[str], width: int, lines: int = 3) -> list[str]:
     breaks = (rf".{{1,{width}}}$", rf".{{{width // 2},{width}}}(?= )", rf".{{1,{width}}}(?:(?= )|(?<=[/=-]))")
     line = re.compile(rf"(?=\S)(?:{'|'.join(breaks)}|.{{1,{width}}})")
     return ["\n".join(line.findall(name)) for name in fitted(names, width * lines)]
-
-
-def masked(setting: str) -> str:
-    """Of `key=value`. A user's class may take a key as a plain argument or in a mapping, and its run records it."""
-    key, _, value = setting.partition("=")
-    is_secret = value not in ("", "null") and re.fullmatch(SECRET_NAME, key.lstrip("+~").rpartition(".")[2])
-    holds_secret = value.startswith(("{", "[")) and re.search(rf"""[{{,] ?["']?{SECRET_NAME}["']?:""", value)
-    return f"{key}=***" if is_secret or holds_secret else without_secrets(setting)
 
 
 def tag_ranges(tags: Iterable[str]) -> str:

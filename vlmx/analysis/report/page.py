@@ -15,6 +15,7 @@ from vlmx.analysis import wording
 from vlmx.analysis.comparison import UNCORRECTED
 from vlmx.analysis.entries import read_entries
 from vlmx.analysis.escaping import visible
+from vlmx.analysis.item.frames import DROPPED_RGB, REUSED_RGB
 from vlmx.analysis.report import figures, tables
 from vlmx.analysis.report.examples import KINDS, Examples, choose_examples
 from vlmx.analysis.report.finding import find
@@ -23,7 +24,7 @@ from vlmx.analysis.report.names import fitted
 from vlmx.analysis.report.plotting import Drawing, render
 from vlmx.analysis.report.repeating import repeating
 from vlmx.analysis.report.sections import Section, divide
-from vlmx.analysis.report.thumbnails import TINT_RGB, Strip, Thumbnails
+from vlmx.analysis.report.thumbnails import Strip, Thumbnails
 from vlmx.analysis.report.timelines import timelines
 from vlmx.core.checks import require_range
 from vlmx.core.errors import UsageError
@@ -119,7 +120,7 @@ def _strips(parts: Sequence[dict[str, Any]], budget_s: float) -> tuple[dict[tupl
     examples = [e for kind in kinds for part in parts if kind in part["examples"] for e in part["examples"][kind].shown]
     with Decoder(timeout_s=max(budget_s, 10)) as decoder:
         thumbnails = Thumbnails(decoder, budget_s)
-        strips = {(e.line.tag, e.row["item_id"]): thumbnails.strip(e.row, e.line.entry.fit) for e in examples}
+        strips = {(e.line.tag, e.row["item_id"]): thumbnails.strip(e.line.entry.run, e.row) for e in examples}
     return strips, thumbnails.n_missing
 
 
@@ -156,7 +157,12 @@ def _page(**values: Any) -> str:
     }
     environment.globals |= values
     return environment.get_template("report.html.jinja").render(
-        wording=wording, timelines=timelines, kinds=KINDS, uncorrected=UNCORRECTED, tint=TINT_RGB
+        wording=wording,
+        timelines=timelines,
+        kinds=KINDS,
+        uncorrected=UNCORRECTED,
+        reused=REUSED_RGB,
+        dropped=DROPPED_RGB,
     )
 
 

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlmx.analysis.entries import Entry
+from vlmx.analysis.item.lookup import rows_of
 from vlmx.analysis.policy.front import grouped
 from vlmx.analysis.report.commands import shell_word
-from vlmx.analysis.report.models import is_retriever, model_name
-from vlmx.analysis.report.names import masked, tag_ranges
-from vlmx.analysis.report.rows import rows_of
+from vlmx.analysis.report.models import is_retriever
+from vlmx.analysis.report.names import tag_ranges
 from vlmx.analysis.report.sections import Line
-from vlmx.core.secrets import without_secrets
+from vlmx.core.secrets import masked, without_secrets
 from vlmx.core.settings import DECODING, PIXEL_BOUNDS
 from vlmx.runs.folder.identity import flatten
+from vlmx.runs.folder.names import model_name
 
 _MAX_PROMPTS = 6
 _UNKNOWN = "not recorded"
@@ -131,7 +132,7 @@ def _facts(entry: Entry) -> dict[str, str]:
     if is_retriever(entry):
         asking = dict.fromkeys(asking, "unused by a retriever") | {"Frames": given("model.fps")}
     return {
-        "Model": " with ".join(filter(None, [model_name(entry), given("model.adapter", "model.vlm.adapter")]))
+        "Model": " with ".join(filter(None, [model_name(settings), given("model.adapter", "model.vlm.adapter")]))
         or _UNKNOWN,
         "Revision": over_time(lambda each: _settled(each, "model_revision", "revision")),
         "Dtype": over_time(lambda each: _settled(each, "dtype", "dtype", "quantization")),
@@ -164,9 +165,9 @@ def _versions(environment: Mapping[str, Any]) -> Iterator[str]:
 def _by_prompt(lines: Sequence[Line]) -> list[tuple[str, list[Line]]]:
     """Each run's first item with a prompt, and the runs that put it in the same words."""
 
-    def first(line: Line) -> tuple[str, str] | None:
+    def first(line: Line) -> tuple[str, int, int] | None:
         answers = line.entry.predicted.answers.items()
-        return next(((key, answer.given.words) for key, answer in answers if answer.given.words), None)
+        return next(((key, a.given.words, a.given.framing) for key, a in answers if a.given.words is not None), None)
 
     return [(key[0], same) for same in grouped(lines, first) if (key := first(same[0]))]
 

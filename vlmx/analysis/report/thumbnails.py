@@ -1,22 +1,18 @@
-"""The frames that a model saw, as tiles, with the reused blocks tinted."""
+"""The frames that a model saw, as tiles, with the reused and dropped blocks marked."""
 
 import io
 import time
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
+from vlmx.analysis.item.frames import SeenFrame, frame_times_s, seen_frames
 from vlmx.core.errors import VideoError
-from vlmx.core.records import Clip, Frame, Row
-from vlmx.runs.folder.rows import fresh_blocks
+from vlmx.core.records import Frame, Row
+from vlmx.runs.folder.files import Run
 from vlmx.video.decoder import Decoder
-from vlmx.video.fit import Canvas
 
-TINT_RGB = (0, 114, 255)
-_TINT_OPACITY = 0.45
 _SIZE_PX = 192
 _MAX_FRAMES = 16
 
@@ -31,7 +27,7 @@ class Tile:
 class Strip:
     tiles: tuple[Tile, ...]
     note: str = ""
-    """Why frames are missing."""
+    """Why frames are missing, or how they differ from the model's."""
 
 
 class Thumbnails:
@@ -39,59 +35,37 @@ class Thumbnails:
 
     def __init__(self, decoder: Decoder, budget_s: float) -> None:
         self._decoder, self._seconds_left = decoder, budget_s
-        self._decoded: dict[tuple[Clip, tuple[float, ...], Canvas], list[Frame] | str] = {}
+        self._decoded: dict[object, list[Frame] | VideoError] = {}
         self.n_missing = 0
 
-    def strip(self, row: Row, fit: str = "letterbox") -> Strip:
-        count = len(row["frame_times_s"])
-        if not count:
-            return Strip((), "The row records no frames.")
-        places = np.linspace(0, count - 1, min(count, _MAX_FRAMES)).round().astype(int)
-        times_s = tuple(row["frame_times_s"][place] for place in places)
-        key = Clip(Path(row["video"]), folder_fps=row["folder_fps"]), times_s, _canvas(row, fit)
-        if key not in self._decoded:
-            self._decoded[key] = self._decode(*key)
-        frames, fresh = self._decoded[key], fresh_blocks(row)
-        if isinstance(frames, str):
-            self.n_missing += 1
-            return Strip((), f"No frames: {frames}")
-        tiles = [tinted(f, None if fresh is None else fresh[at]) for f, at in zip(frames, places, strict=True)]
-        captions = [f"{place}: {time_s:.2f} s" for place, time_s in zip(places, times_s, strict=True)]
-        note = f"{len(places)} of {count} frames are shown." * (len(places) < count)
-        return Strip(tuple(map(Tile, map(_jpeg, tiles), captions)), note)
+    def strip(self, run: Run, row: Row) -> Strip:
+        seen, count = (
+            seen_frames(run, row, self._read, size_px=_SIZE_PX, max_frames=_MAX_FRAMES),
+            len(frame_times_s(row)),
+        )
+        if not seen.frames:
+            self.n_missing += bool(count)
+            return Strip((), " ".join(["No frames:"] * bool(count) + list(seen.notes)))
+        thinned = [f"{len(seen.frames)} of {count} frames are shown."] * (len(seen.frames) < count)
+        return Strip(tuple(map(_tile, seen.frames)), " ".join([*thinned, *seen.notes]))
 
-    def _decode(self, clip: Clip, times_s: tuple[float, ...], canvas: Canvas) -> list[Frame] | str:
-        if self._seconds_left <= 0:
-            return "the time for decoding ran out. Raise thumbnail_budget_s to see them."
-        started_s = time.monotonic()
-        try:
-            return self._decoder.frames_at(clip, times_s, canvas)
-        except VideoError as error:
-            return str(error)
-        finally:
+    def _read(self, *arguments: Any, **options: Any) -> list[Frame]:
+        if arguments not in self._decoded:
+            if self._seconds_left <= 0:
+                raise VideoError("the time for decoding ran out. Raise thumbnail_budget_s to see them.")
+            started_s = time.monotonic()
+            try:
+                self._decoded[arguments] = self._decoder.frames_at(*arguments, **options)
+            except VideoError as error:
+                self._decoded[arguments] = error
             self._seconds_left -= time.monotonic() - started_s
+        if isinstance(decoded := self._decoded[arguments], VideoError):
+            raise decoded
+        return decoded
 
 
-def _canvas(row: Row, fit: str) -> Canvas:
-    """The run's own in small, so that a plan's grid falls where it did."""
-    if fit != "native" or not (shape := row.get("frame_shape")):
-        return Canvas(_SIZE_PX, _SIZE_PX, crop=fit == "crop")
-    height, width = (max(1, round(side * _SIZE_PX / max(shape))) for side in shape)
-    return Canvas(width, height, stretch=True)
-
-
-def tinted(frame: Frame, fresh: NDArray[np.bool_] | None) -> NDArray[np.uint8]:
-    """The picture without its padding. A plan's grid covers the whole frame, padding included."""
-    pixels = frame.pixels
-    if fresh is not None:
-        rows, columns = ((2 * np.arange(n) + 1) * b // (2 * n) for n, b in zip(pixels.shape, fresh.shape, strict=False))
-        blended = (1 - _TINT_OPACITY) * pixels + _TINT_OPACITY * np.array(TINT_RGB)
-        pixels = np.where(fresh[np.ix_(rows, columns)][..., None], pixels, blended).astype(np.uint8)
-    top, left, bottom, right = frame.box
-    return pixels[top:bottom, left:right]
-
-
-def _jpeg(pixels: NDArray[np.uint8]) -> bytes:
-    buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, "JPEG", quality=72, optimize=True)
-    return buffer.getvalue()
+def _tile(frame: SeenFrame) -> Tile:
+    """Without its padding."""
+    (top, left, bottom, right), buffer = frame.box, io.BytesIO()
+    Image.fromarray(frame.marked()[top:bottom, left:right]).save(buffer, "JPEG", quality=72, optimize=True)
+    return Tile(buffer.getvalue(), f"{frame.place}: {frame.time_s:.2f} s")

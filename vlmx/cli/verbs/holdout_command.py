@@ -1,7 +1,6 @@
 """The command that repeats a dev run's model and protocol on the holdout."""
 
 import json
-import re
 from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import yaml
 
 from vlmx.benchmarks.slices.manifests import load_manifest
-from vlmx.cli.arguments import KEYWORDS, quote
+from vlmx.cli.arguments import as_text
 from vlmx.cli.config import key_declarations
 from vlmx.core.declared import Effect
 from vlmx.core.errors import UsageError
@@ -88,7 +87,4 @@ def _typed(value: Any) -> str:
     """In Hydra's override grammar."""
     if isinstance(value, list):
         return f"[{','.join(map(_typed, value))}]"
-    if not isinstance(value, str):
-        return json.dumps(value)
-    is_bare = re.fullmatch(r"[A-Za-z/][\w./-]*", value, re.ASCII)
-    return value if is_bare and value.lower() not in KEYWORDS else quote(value)
+    return as_text(value) if isinstance(value, str) else json.dumps(value)

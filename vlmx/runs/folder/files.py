@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from vlmx.core.errors import UsageError
 from vlmx.core.files import PARTIAL_SUFFIX, write_text
 from vlmx.core.records import Row
+from vlmx.runs.folder.identity import flatten
 from vlmx.runs.folder.record import RunRecord
 from vlmx.runs.folder.results_file import T, read_cut, read_rows, write_rows
 from vlmx.runs.folder.summary import summarise, tally_for
@@ -45,17 +46,19 @@ class Run:
 
     def to_pandas(self) -> "DataFrame":
         """A line an item. A nested field is a column such as `prediction.text`, and `score` counts an error as 0."""
-        from pandas import json_normalize, option_context  # slow to import
+        from pandas import DataFrame  # slow to import
 
         has_dense = self.metrics.get(f"dense_{item_metric(self.record.benchmark)}") is not None
         arms = {f"{prefix}score": arm for arm, prefix in ARM_PREFIXES.items() if has_dense or arm != "dense"}
 
         def line(row: Row) -> Row:
             scores = {name: arm_score(row, arm) for name, arm in arms.items()}
-            return row | scores | {name: row[name] or {} for name in (*ARM_PREFIXES, "plan")}
+            fields = flatten(row | scores | {name: row[name] or {} for name in (*ARM_PREFIXES, "plan")})
+            # pandas' strings cannot hold a lone surrogate, so it is spelled out.
+            texts = {key: text for key, text in fields.items() if isinstance(text, str) and not text.isascii()}
+            return fields | {key: text.encode(errors="backslashreplace").decode() for key, text in texts.items()}
 
-        with option_context("future.infer_string", False):  # Arrow's strings cannot hold a lone surrogate
-            return json_normalize(cut_rows(self, line))
+        return DataFrame(cut_rows(self, line))
 
 
 def cut_rows(run: Run, cut: Callable[[Row], T]) -> list[T]:

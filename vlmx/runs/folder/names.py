@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
+from vlmx.core.secrets import masked
 from vlmx.core.values import CODE, TARGET
 from vlmx.runs.folder.files import Run
 from vlmx.runs.folder.identity import BACKEND, ITEMS, Identity, aligned
@@ -27,12 +28,19 @@ def title_of(benchmark_name: str, config: Mapping[str, Any]) -> str:
     return PurePath(path).stem if path else benchmark_name
 
 
+def model_name(settings: Mapping[str, Any]) -> str | None:
+    """The checkpoint's name, or else the class's; for a hybrid, those of its two parts. An import may have none."""
+
+    def name_of(part: str) -> str:
+        return str(settings.get(f"{part}.name") or settings.get(f"{part}.{TARGET}", "").rpartition(".")[2])
+
+    return " + ".join(filter(None, map(name_of, ("model.retriever", "model.vlm")))) or name_of("model") or None
+
+
 def model_title(settings: Mapping[str, Any]) -> str | None:
-    """The checkpoint's name, a hybrid's two, or else the class's. None for an import that does not say."""
-    names = [value for key, value in settings.items() if re.fullmatch(r"model(\.retriever|\.vlm)?\.name", key)]
-    if known := [_last_part(str(name)) for name in names if name]:
-        return " + ".join(known)
-    return setting_text(f"model.{TARGET}", settings[f"model.{TARGET}"]) if f"model.{TARGET}" in settings else None
+    """Without its owner or folder."""
+    name = model_name(settings)
+    return name and " + ".join(map(_last_part, name.split(" + ")))
 
 
 def chosen_name(benchmark: str, identity: Identity) -> str:
@@ -62,7 +70,7 @@ def setting_words(settings: Mapping[str, Any]) -> list[str]:
     for key, value in settings.items():
         text = setting_text(key, value)
         short = text if len(text) <= _LONGEST_ARGUMENT else f"{text[: _LONGEST_ARGUMENT - 1]}…"
-        words.append(f"{key.removesuffix(f'.{TARGET}')}={short}")
+        words.append(masked(f"{key.removesuffix(f'.{TARGET}')}={short}"))
     return words
 
 
