@@ -156,6 +156,7 @@ def _settings(first: Run, second: Run) -> Differences:
 
 def _inputs(pairs: _Pairs, has_import: bool) -> dict[str, tuple[str, ...]]:
     """Other tools record no system prompt."""
+    pairs = [(old, new) for old, new in pairs if old.given != new.given or old.window_s != new.window_s]
     ids = {
         "prompts": tuple(
             old.item_id for old, new in pairs if old.given.has_other_prompt(new.given, knows_framing=not has_import)

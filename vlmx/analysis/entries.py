@@ -1,7 +1,9 @@
 """What `select`, `report` and `table` know of each run, read in one pass over its rows."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -176,7 +178,12 @@ class Entry:
 def read_entries(runs: Sequence[Run]) -> list[Entry]:
     """A run that was named twice, as by its own folder and its sweep's, counts once."""
     distinct = list({run.path.resolve(): run for run in runs}.values())
-    return list(map(_read_entry, distinctly_named(distinct), aligned([run.record.identity for run in distinct])))
+    identities = aligned([run.record.identity for run in distinct])
+    with ExitStack() as stack:
+        if gc.isenabled():  # it would walk a large sweep's million answers again and again, and find no cycle
+            gc.disable()
+            stack.callback(gc.enable)
+        return list(map(_read_entry, distinctly_named(distinct), identities))
 
 
 def stale_caution(entries: Iterable[Entry]) -> str | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,20 +50,20 @@ class _Units:
     counts: NDArray
     repeats: NDArray
 
-    @property
+    @cached_property
     def items(self) -> float:
         return float(self.repeats @ self.counts)
 
-    @property
+    @cached_property
     def mean(self) -> float:
         return float(self.repeats @ self.sums) / self.items
 
-    @property
+    @cached_property
     def variance(self) -> float:
         """Of the mean, between units."""
         return float(self.repeats @ (self.sums - self.mean * self.counts) ** 2) / self.items**2
 
-    @property
+    @cached_property
     def effective_units(self) -> float:
         """Kish's count: how many units of equal size these are worth."""
         return self.items**2 / float(self.repeats @ self.counts**2)
@@ -78,7 +79,7 @@ class _Units:
 
         def imbalance(mean: float) -> float:
             residuals = self.sums - mean * self.counts
-            return float(self.repeats @ (residuals / (1 + tilt * residuals)))
+            return float(self.repeats.dot(residuals / (1 / tilt + residuals)))
 
         # Past this point the likeliest population holds units, so far unseen, that score 0 throughout.
         with_unseen = self.effective_units / multiplier

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from vlmx.core.errors import VideoError
 from vlmx.core.records import Box, Clip, Frame, Row
@@ -36,14 +37,18 @@ class SeenFrame:
 
     def marked(self) -> NDArray[np.uint8]:
         """Tinted, and hatched too, since footage may have the tint's own colour. Other pixels are untouched."""
-        pixels, (y, x) = self.pixels.copy(), np.ogrid[: self.pixels.shape[0], : self.pixels.shape[1]]
+        pixels, (y, x) = self.pixels, np.ogrid[: self.pixels.shape[0], : self.pixels.shape[1]]
         for blocks, colour, slant in ((self.reused, REUSED_RGB, y + x), (self.dropped, DROPPED_RGB, y - x)):
             if blocks is not None:
-                inside = blocks[
-                    (2 * y + 1) * len(blocks) // (2 * y.size), (2 * x + 1) * blocks.shape[1] // (2 * x.size)
-                ]
-                pixels[inside] = (1 - _OPACITY) * self.pixels[inside] + _OPACITY * np.array(colour)
-                pixels[inside & (slant % _HATCH_EVERY_PX == 0)] = colour
+                rows, columns = (
+                    (2 * np.arange(n) + 1) * count // (2 * n)
+                    for n, count in zip(pixels.shape, blocks.shape, strict=False)
+                )
+                inside = blocks[rows][:, columns]
+                tint = ((1 - _OPACITY) * np.arange(256)[:, None] + _OPACITY * np.array(colour)).astype(np.uint8)
+                tinted = Image.fromarray(self.pixels).point(tint.T.ravel().tolist())
+                tinted.paste(colour, mask=Image.fromarray(slant % _HATCH_EVERY_PX == 0))
+                pixels = np.array(Image.composite(tinted, Image.fromarray(pixels), Image.fromarray(inside)))
         return pixels
 
 

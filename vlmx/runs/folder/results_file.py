@@ -53,7 +53,7 @@ def _decode_row(line: bytes) -> Row:
 
 
 def _opened(path: Path) -> BinaryIO:
-    return path.open("rb") if path.exists() else io.BytesIO()
+    return path.open("rb", buffering=1 << 16) if path.exists() else io.BytesIO()
 
 
 def _latest(file: BinaryIO, keep: Callable[[Row, int], T], *, skip_damaged: bool = False) -> list[T]:
