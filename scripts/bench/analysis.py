@@ -72,7 +72,7 @@ def build(folder: Path, cells: int, items: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("work_dir", type=Path, help="the sweep is built here once, and takes 400 MB")
+    parser.add_argument("work_dir", type=Path, help="the sweep is built here once, and takes 550 MB")
     parser.add_argument("--cells", type=int, default=100)
     parser.add_argument("--items", type=int, default=2000)
     arguments = parser.parse_args()

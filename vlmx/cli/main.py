@@ -60,9 +60,8 @@ def run_command(arguments: Sequence[str]) -> int:
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt as interruption:
         return 128 + (signal.SIGTERM if isinstance(interruption, Terminated) else signal.SIGINT)
-    except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+    except BrokenPipeError:
+        return _end_quietly()
     except SystemExit as ending:  # Hydra's way to end after --help
         return ending.code if isinstance(ending.code, int) else 0
 
@@ -103,10 +102,16 @@ def _status_of(verb: Callable[[], int | None]) -> int:
         print_error(error)
         return 2 if isinstance(error, UsageError) else 1
     except BrokenPipeError:
-        raise
+        return _end_quietly()
     except OSError as error:
         print_error(f"{error}. Check the path, its permissions and the free space.")
         return 2
+
+
+def _end_quietly() -> int:
+    """As after `| head`."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return _SIGNALLED + signal.SIGPIPE
 
 
 @contextmanager
