@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from vlmx.core.errors import UsageError
 from vlmx.core.files import write_text
 from vlmx.runs.folder.files import RECORD, SUMMARY, Run, write_json
 from vlmx.runs.folder.finding import find_runs
-from vlmx.runs.folder.sweep import SWEEP, Sweep, read_sweep
+from vlmx.runs.folder.sweep import SWEEP, Sweep, as_swept, read_sweep
 
 if TYPE_CHECKING:
     from vlmx.analysis.report.page import Report
@@ -49,10 +50,12 @@ def table(
     """Models by benchmarks, groups or metrics. `output` is a .csv, .md or .tex file."""
     file = None if output is None else Path(output).expanduser()
     writer = file and writer_for(file)
-    found = find_runs(_paths(runs))
+    paths = _paths(runs)
+    by_folder = groupby(find_runs(paths), lambda run: run.path.parent)
+    found = [run for folder, cells in by_folder for run in (as_swept(folder, cells) if folder in paths else cells)]
     if file and any(file.resolve() == Path(run.config.get("benchmark", {}).get("path", "")).resolve() for run in found):
         raise UsageError(f"output={file} holds a benchmark's questions, which would be lost. Choose another name.")
-    words = ([each] if isinstance(each, str) else each for each in (metrics, labels, column_labels))
+    words = map(_words, ("metrics", "labels", "column_labels"), (metrics, labels, column_labels))
     made = make_table(found, columns, *words)
     if file and writer:
         write_text(file, writer(made, file.stem, intervals))
@@ -87,6 +90,12 @@ def report(
 def _paths(runs: Runs) -> list[Path]:
     named = [runs] if isinstance(runs, Named) else runs
     return [Path(each).expanduser() if isinstance(each, str | Path) else each.path for each in named]
+
+
+def _words(key: str, given: Iterable[object] | None) -> list[str] | None:
+    if isinstance(given, Mapping):
+        raise UsageError(f"{key} takes no mapping. Give a list, in the table's order.")
+    return None if given is None else [given] if isinstance(given, str) else list(map(str, given))
 
 
 def _require_json_beside(output: Path, runs: Sequence[Path]) -> None:

@@ -68,8 +68,9 @@ def test_a_cells_arguments_repeat_its_words_and_hold_no_key(data, call, tmp_path
     for number, cell in enumerate(vlmx.load_sweep(tmp_path / "s")):
         assert call(*cell.record.arguments, f"output_dir={number}").status == 0
         again = vlmx.load_run(tmp_path / str(number))
-        assert again.config["system_prompt"] == cell.config["system_prompt"] == ("007", "Be brief (please)")[number]
+        assert again.config["system_prompt"] == cell.config["system_prompt"] == ("Be brief (please)", "007")[number]
     assert name_for(["+model.hf_token=abc"]) == "model.hf_token=***"
+    assert name_for(["method=evs", "budget=0.25", "logger=none"]) == "method=evs budget=0.25"
 
 
 def test_a_holdouts_row_says_policy_model_and_dense_score(study, tmp_path, monkeypatch):
@@ -127,3 +128,26 @@ def test_compare_from_python_writes_what_the_verb_does(study, call, tmp_path):
     difference = vlmx.load_run(second).metrics["accuracy"] - first.metrics["accuracy"]
     assert compared.difference == json.loads((tmp_path / "verb.json").read_text())["difference"]
     assert compared.difference == pytest.approx(difference)
+
+
+def test_a_resume_takes_a_new_name_and_keeps_it(data, call, tmp_path):
+    from mlflow import MlflowClient
+
+    uri, data = f"sqlite:///{tmp_path}/m.db", [word for word in data if word != "logger=none"]
+    for named in (["name=First"], ["name=Second"], []):
+        assert call(*data, *named, f"logger.tracking_uri={uri}", "output_dir=r").status == 0
+    done, client = vlmx.load_run(tmp_path / "r"), MlflowClient(uri)
+    (logged,) = client.search_runs([each.experiment_id for each in client.search_experiments()])
+    assert done.record.name == done.summary["name"] == logged.info.run_name == "Second"
+
+
+def test_names_may_refer_to_what_only_the_cells_have_and_outlive_a_merge(data, call, tmp_path):
+    shards = ("-m", *data, "shard.index=0,1", "shard.count=2")
+    assert call(*shards, "name=Mine", "output_dir=one").status == call("merge", "runs=one", "output_dir=a").status == 0
+    assert vlmx.load_run(tmp_path / "a").record.name == "Mine"
+    assert call(*shards, "method=random", "budget=0.25,0.5", "name=keep ${budget}", "output_dir=two").status == 0
+    assert call("merge", "runs=two", "output_dir=b").status == 0
+    frame = vlmx.load_sweep(tmp_path / "b").to_pandas()
+    assert set(zip(frame["run"], frame["budget"], strict=True)) == {("keep 0.25", 0.25), ("keep 0.5", 0.5)}
+    assert call("-m", *data, "method=random,evs", "name=${reducer._target_}", "output_dir=three").status == 0
+    assert [each.record.name.rpartition(".")[2] for each in vlmx.load_sweep("three")] == ["RandomTokens", "Evs"]

@@ -1,13 +1,17 @@
 import csv
 import io
+import json
 import random
+import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 
 import vlmx
-from tests.support.scripted import MacroAveraged, Replies, choice_row, run, write_table
+from tests.support.scripted import EveryNth, MacroAveraged, Replies, choice_row, run, write_table
+from vlmx.runs.folder.files import write_start
 
 
 class Named(Replies):
@@ -105,7 +109,8 @@ def test_only_seeds_share_a_cell(tmp_path):
     more = run(table, tmp_path / "more", answering("m", range(9)), frame_count=32)
     assert list(vlmx.table([first, more]).models) == ["model=m", "model=m frame_count=32"]
     with pytest.raises(vlmx.UsageError, match="same settings and seed"):
-        vlmx.table([first, again])
+        vlmx.table([first, again], labels=["one", "one"])
+    assert [line["kitchen"] for line in vlmx.table([first, again]).records()] == [0.225, 0.225]
     with pytest.raises(vlmx.UsageError, match=r"frame_count \(8 against 32\)"):
         vlmx.table([first, more], labels=["one", "one"])
     assert list(vlmx.table([first, again], labels=["Monday", "Friday"]).models) == ["Monday", "Friday"]
@@ -205,3 +210,87 @@ def test_the_latex_compiles_within_the_margins(models, study, tmp_path):
     (tmp_path / "paper.tex").write_text(source)
     done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "Overfull" not in done.stdout and "too large" not in done.stdout, done.stdout
+
+
+def test_labels_follow_a_sweeps_typed_order(call, tmp_path):
+    texts = {name: answering(name, range(right), 4).by_id for name, right in (("zeta", 4), ("alpha", 1))}
+    (tmp_path / "c/model").mkdir(parents=True)
+    for name in texts:
+        model = {"_target_": f"{__name__}.Named", "name": name, "texts": texts[name]}
+        (tmp_path / f"c/model/{name}.yaml").write_text(json.dumps(model))
+    data = ("benchmark=custom", f"benchmark.path={table_in(tmp_path, count=4)}", "allow_dirty=true", "logger=none")
+    assert call("--config-dir", "c", "-m", "model=zeta,alpha", *data, "output_dir=s").status == 0
+    printed = call("table", "runs=s", "labels=[Z,A]", "output=t.csv").out
+    assert {label: line["kitchen"] for label, line in lines_of(tmp_path / "t.csv").items()} == {"Z": "1.0", "A": "0.25"}
+    assert re.search(r"Z +model=zeta\nA +model=alpha", printed)
+    assert [each.record.name for each in vlmx.load_sweep("s")] == ["model=zeta", "model=alpha"]
+    assert list(vlmx.table(["s/model-alpha", "s/model-zeta"]).models) == ["model=alpha", "model=zeta"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "labels"),
+    [
+        ("[1.50,1e3]", ["1.50", "1e3"]),
+        ("[true,null]", ["true", "null"]),
+        ("[Big (7B, fp16), Small (3B, int4)]", ["Big (7B, fp16)", "Small (3B, int4)"]),
+        ("['a, b',模型]", ["a, b", "模型"]),
+    ],
+)
+def test_labels_stay_as_typed(models, call, tmp_path, typed, labels):
+    assert call("table", f"runs={models}", f"labels={typed}", f"column_labels={typed}", "output=t.csv").status == 0
+    lines = lines_of(tmp_path / "t.csv")
+    assert list(lines) == labels and set(labels) < set(lines[labels[0]])
+
+
+def test_a_mapping_does_not_pass_for_its_keys(models, call):
+    assert "takes no mapping" in call("table", f"runs={models}", "labels={small:S,big:B}").err
+    with pytest.raises(vlmx.UsageError, match="takes no mapping"):
+        vlmx.table(models, labels={"small": "S", "big": "B"})
+    assert list(vlmx.table(models, labels=[7, 3]).models) == ["7", "3"]
+
+
+class Fed(Named):
+    def __init__(self, name: str, texts: vlmx.Operational[dict], input: str = "images"):
+        super().__init__(name, texts)
+
+
+def test_a_presets_way_of_feeding_keeps_a_model_on_one_row(tmp_path):
+    texts, ways = answering("m", [0], 2).by_id, {"kitchen": "video", "street": "images"}
+    table = vlmx.table([run(table_in(tmp_path, n, 2), tmp_path / n, Fed("m", texts, way)) for n, way in ways.items()])
+    assert list(table.models) == ["model=m"]
+    assert "The runs differ: model.input=video (kitchen), model.input=images (street)." in table.notes
+
+
+def test_the_releases_seeds_join_todays_and_idle_seeds_are_flagged(tmp_path):
+    old, new = (run(table_in(tmp_path, count=2), tmp_path / f"{s}", answering("m", [0], 2), seed=s) for s in (0, 1))
+    settings = {key: value for key, value in old.record.settings.items() if key != "model._code_"}
+    assert settings != old.record.settings
+    margin_s = settings["oracle_margin_s"]
+    settings["oracle_margin_s"] = int(margin_s) if isinstance(margin_s, float) else float(margin_s)
+    write_start(old.path, replace(old.record, settings=settings), old.config)
+    table = vlmx.table([old, new])
+    assert [line["kitchen/n_seeds"] for line in table.records()] == [2]
+    assert "The seeds gave the same replies, so they are not independent repeats: every row." in table.notes
+
+
+def test_a_word_on_one_part_of_the_method_hides_no_other(study, tmp_path):
+    table, few = study.parent / "data/questions.jsonl", {"limit": 2}
+    reused, dropped = (run(table, tmp_path / n, selection=few, reducer=r) for n, r in (("a", None), ("b", EveryNth(2))))
+    notes = vlmx.table([reused, dropped], labels=["control=none", "cache_mode=dense"]).notes
+    assert "Not the plain dense model: reuse (control=none), EveryNth (cache_mode=dense)." in notes
+    for each in (reused, dropped):
+        write_start(each.path, replace(each.record, name="mine"), each.config)
+    assert "reducer=EveryNth" in list(vlmx.table([reused, dropped]).models)[1]
+    backwards = run(table, tmp_path / "c", selection=few, control="reversed")
+    assert "control=reversed" in " ".join(vlmx.table(backwards, metrics="dense_accuracy", labels="x").notes)
+
+
+def test_every_kind_of_score_is_in_percent(models, call):
+    metrics = vlmx.load_run(models / "big_kitchen").metrics
+    printed = call("table", f"runs={models}/big_kitchen", "metrics=[accuracy_ci_low,group/g0/accuracy]").out
+    assert re.search(rf" {100 * metrics['accuracy_ci_low']:.1f} +90\.0\n", printed)
+
+
+def test_two_checkpoints_of_one_name_are_not_one_model(tmp_path):
+    runs = [run(table_in(tmp_path, count=2), tmp_path / n, answering(f"{n}/last", [0], 2)) for n in "ab"]
+    assert "The model is" not in vlmx.table(runs).subject

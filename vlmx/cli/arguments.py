@@ -22,8 +22,9 @@ _FLAGS_WITH_VALUES = (
 )
 # Their values are words, even those that look like numbers, such as a folder called 007 or 1e3.
 _TEXT_KEYS = re.compile(r"(.*\.)?(query|video|path|name|manifest|system_prompt|prompt_template|\w*_(dir|file))")
+_LISTS_OF_WORDS = ("item_ids", "labels", "column_labels")
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
-_LISTED = re.compile(rf"\s*(?:({_QUOTED})\s*(?=,|$)|([^,]+))")
+_LISTED = re.compile(rf"\s*(?:({_QUOTED})\s*(?=,|$)|((?:\([^()]*\)|[^,])+))")
 
 
 def split_verb(arguments: Sequence[str]) -> tuple[str, list[str]]:
@@ -58,8 +59,11 @@ def _is_group(key: str) -> bool:
 def _quoted(override: str, is_sweep: bool) -> str:
     """Paths and sentences hold characters that Hydra would refuse or, for a comma, silently sweep over."""
     key, _, value = override.partition("=")
-    if key.lstrip("+") in ("item", "item_ids") and value and not re.fullmatch(_QUOTED, value) and "${" not in value:
-        return f"{key}={_ids(value, is_sweep) if key.endswith('_ids') else quote(value)}"
+    is_list = key.lstrip("+") in _LISTS_OF_WORDS
+    if is_list and value.startswith("{"):
+        raise UsageError(f"{key} takes no mapping. Give a list, as in {key}=[a,b].")
+    if (is_list or key.lstrip("+") == "item") and value and not re.fullmatch(_QUOTED, value) and "${" not in value:
+        return f"{key}={_words(value, is_sweep) if is_list else quote(value)}"
     if not value or value == "null" or value[0] in "'\"" or "${" in value:
         return override
     if value.startswith("~/"):
@@ -77,8 +81,8 @@ def _quoted(override: str, is_sweep: bool) -> str:
     return f"{key}={','.join(map(quote, value.split(',') if is_sweep else [value]))}"
 
 
-def _ids(value: str, is_sweep: bool) -> str:
-    """Ids are words, whatever they look like. Outside a sweep, a comma parts them only within brackets."""
+def _words(value: str, is_sweep: bool) -> str:
+    """Ids and labels are words, whatever they look like. Outside a sweep, a comma parts them only within brackets."""
 
     def listed(text: str) -> str:
         return ",".join(

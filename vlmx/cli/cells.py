@@ -82,6 +82,7 @@ def passes(cells: Sequence[ComposedCell]) -> list[list[ComposedCell]]:
 def name_for(overrides: Sequence[str]) -> str:
     """The overrides that say what was run, with paths cut to their last part."""
     unnamed = {"hydra", *(key for key, each in key_declarations().items() if Effect.OPERATIONAL in each.effects)}
+    unnamed -= {"budget", "frame_share"}  # they act through other keys, which are not typed
     named = {key: value for key, value in _by_key(overrides).items() if re.split(r"[./]", key)[0] not in unnamed}
     return " ".join(masked(f"{key}={re.sub(r'[^,]*/(?=[^/,])', '', value)}") for key, value in named.items())
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
@@ -78,10 +78,12 @@ class LaunchCallback(Callback):
         self.on_run_start(config)
         launch, folder = _launch.get(), Path(config.hydra.sweep.dir)
         recipe = [f"{key}={values}" for key, values in (config.hydra.sweeper.get("params") or {}).items()]
-        overrides = OverridesParser.create().parse_overrides([*recipe, *config.hydra.overrides.task])
+        # Unresolved, since what an override refers to may be there only in the cells.
+        typed = cast(list[str], OmegaConf.to_container(config.hydra.overrides.task))
+        overrides = OverridesParser.create().parse_overrides([*recipe, *typed])
         is_swept = {override.key_or_group: override.is_sweep_override() for override in overrides}
         chosen = None if OmegaConf.is_interpolation(config, "name") else config.get("name")
-        name = str(chosen or name_for(config.hydra.overrides.task) or "sweep")
+        name = str(chosen or name_for(typed) or "sweep")
         try:
             launch.held.enter_context(writing(folder))
             launch.sweep = begin_sweep(folder, name, [key for key, swept in is_swept.items() if swept])

@@ -148,6 +148,7 @@ class Job(Parts):
             items=prepared.items,
             read_back=prepared.read_back,
             reports_prompts=backend.uses_frame_count,  # a retriever's rows hold its own search texts
+            has_chosen_name=bool(self.name if self.arguments is None else self.config.get("name")),
         )
         with run_folder.writing(folder):
             yield begin_or_resume(folder, wanted)

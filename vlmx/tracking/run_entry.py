@@ -96,11 +96,13 @@ def failure_key(sweep_id: str, folder: Path) -> str:
 
 def _held(experiment: Experiment, run: Run, parent_id: str | None) -> Any:
     record = run.record
-    return experiment.find(RUN_TAG, record.run_id) or experiment.create(
-        child_name(record.name) if parent_id else record.name,
-        {RUN_TAG: record.run_id} | ({PARENT_TAG: parent_id} if parent_id else {}),
-        started_ms(record),
-    )
+    name = child_name(record.name) if parent_id else record.name
+    if (held := experiment.find(RUN_TAG, record.run_id)) is None:
+        tags = {RUN_TAG: record.run_id} | ({PARENT_TAG: parent_id} if parent_id else {})
+        return experiment.create(name, tags, started_ms(record))
+    if held.data.tags.get(NAME_TAG, record.name) != record.name:  # it was resumed under another name
+        experiment.client.update_run(held.info.run_id, name=name[:MAX_LENGTH])
+    return held
 
 
 def _params(run: Run) -> dict[str, Any]:

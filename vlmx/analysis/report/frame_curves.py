@@ -1,6 +1,5 @@
 """Several models' scores against the number of frames, in one panel."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +28,7 @@ from vlmx.core.declared import Effect
 from vlmx.core.secrets import masked
 from vlmx.core.values import CODE, TARGET
 from vlmx.runs.folder.identity import BACKEND
-from vlmx.runs.folder.names import model_name
+from vlmx.runs.folder.names import comparable, model_name
 
 _COLOURS = (BLUE, ORANGE, "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _MARKERS = ("o", "s", "^", "D", "v", "P", "X", "p", "<", ">", "h", "*")
@@ -144,7 +143,7 @@ def _all_but_frames(entry: Entry) -> str:
     """Within a protocol. A rate gives each video its own number of frames, so it is not joined with a count."""
     settings = entry.identity.only(Effect.TUNED, Effect.PROBING)
     others = {key: value for key, value in settings.items() if key not in _COUNT_KEYS}
-    return json.dumps([settings.get("fps") is None, others], sort_keys=True)
+    return comparable([settings.get("fps") is None, others])
 
 
 def _names(shown: Sequence[_Series]) -> list[str]:

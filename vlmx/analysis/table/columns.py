@@ -20,6 +20,7 @@ RECALLS = {f"recall_at_{level}": level for level in RECALL_THRESHOLDS}
 SCORES = {"accuracy": "Accuracy", "pair_accuracy": "Pair accuracy", "miou": "mIoU"}
 SCORES |= {name: f"R@{level}" for name, level in RECALLS.items()}
 _OTHER_SHARES = re.compile(r"(official|chance).*(accuracy|miou)|.*_rate|agreement|reuse_.*|window_recall.*")
+_OF_A_SCORE = re.compile(r"^group/.*/|_(difference|ci_low|ci_high)$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,8 @@ class Column:
 
     @property
     def is_share(self) -> bool:
-        return self.is_score or _OTHER_SHARES.fullmatch(self.metric) is not None
+        name = _OF_A_SCORE.sub("", self.metric)
+        return name.removeprefix(DENSE) in SCORES or _OTHER_SHARES.fullmatch(name) is not None
 
 
 def metric_title(metric: str) -> str:
@@ -81,7 +83,7 @@ def columns_of(
 
 def _metrics_of(entries: Sequence[Entry]) -> list[str]:
     names = (name for entry in entries for name, value in entry.run.metrics.items() if value is not None)
-    return [name for name in dict.fromkeys(names) if not name.startswith("group/")]
+    return list(dict.fromkeys(names))
 
 
 def _parts(entries: Sequence[Entry], kind: str) -> list[Part]:

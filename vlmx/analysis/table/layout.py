@@ -1,6 +1,6 @@
 """Which runs share a row, which a benchmark, and what each is called."""
 
-import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,9 +11,10 @@ from vlmx.analysis.entries import Entry
 from vlmx.analysis.policy.front import grouped
 from vlmx.core.declared import Effect
 from vlmx.core.errors import UsageError
-from vlmx.runs.folder.identity import ITEMS, describe_differences, differences
+from vlmx.runs.folder.identity import BACKEND, ITEMS, describe_differences, differences, is_code
 from vlmx.runs.folder.names import (
     benchmark_title,
+    comparable,
     distinctions,
     distinguishing_words,
     keys_in,
@@ -24,7 +25,9 @@ from vlmx.runs.folder.names import (
 
 SEED = "seed"
 OF_THE_BENCHMARK = ("benchmark", "manifest", ITEMS)
-OF_THE_METHOD = ("model", "cache_mode", "planner", "reducer", "control")
+_OF_THE_METHOD = ("model", "cache_mode", "planner", "reducer", "control")
+OF_THE_FEEDING = ("model.input", "model.transport")
+"""A benchmark's preset sets these, and the model stays the same."""
 _MORE_SHOWN = 4
 
 
@@ -51,7 +54,7 @@ class Arrangement:
         if len(cells) == len(filled):
             return "every row"
         ways = [[f"{row} on {benchmark}" for row, benchmark in cells]]
-        for axis in (0, 1):
+        for axis in (1, 0):
             names = dict.fromkeys(cell[axis] for cell in cells)
             if sum(cell[axis] in names for cell in filled) == len(cells):
                 ways.insert(0, list(names))
@@ -63,13 +66,17 @@ def listed(texts: Sequence[str], separator: str = "; ") -> str:
     return separator.join([*texts[:_MORE_SHOWN], f"and {more} more"] if more > 1 else texts)
 
 
+def is_of_the_method(key: str) -> bool:
+    return part_of(key) in _OF_THE_METHOD and key not in OF_THE_FEEDING and not is_code(key)
+
+
 def lay_out(entries: Sequence[Entry], labels: Sequence[str] | None) -> Arrangement:
     benchmarks = _benchmarks(entries)
     if labels is not None and len(labels) == len(entries):
         rows = dict(zip(entries, labels, strict=True))
     else:
         groups = _rows(entries, benchmarks)
-        names = _row_names(groups)
+        names = row_names(groups)
         if labels is not None and len(labels) != len(groups):
             raise UsageError(
                 f"labels has {len(labels)} name(s). Give one for each of the {len(entries)} runs, or for each of "
@@ -136,26 +143,43 @@ def _rows(entries: Sequence[Entry], benchmarks: Mapping[Entry, str]) -> list[lis
     """A row a model and method. Its other settings may vary with the benchmark, but within one they split the row."""
 
     def split(alike: Sequence[Entry]) -> list[list[Entry]]:
-        by_benchmark = (list(map(_row_settings, same)) for same in grouped(alike, benchmarks.__getitem__))
-        keys = {key for settings in by_benchmark for each in distinctions(settings) for key in each}
-        return grouped(alike, lambda entry: _text(_settings(entry, keys.__contains__)))
+        keys = {key for same in grouped(alike, benchmarks.__getitem__) for key in _dividing_keys(same)}
+        seen: Counter[tuple[object, ...]] = Counter()
+        places = {}
+        for entry in alike:  # a run that repeats another, as where two sweeps overlap, gets a further row
+            settings = comparable(_settings(entry, keys.__contains__))
+            seen[cell := (settings, benchmarks[entry], _seed(entry))] += 1
+            places[entry] = settings, seen[cell]
+        return grouped(alike, places.__getitem__)
 
     rows = (row for alike in grouped(entries, _method) for row in split(alike))
     return sorted(rows, key=lambda row: entries.index(row[0]))
 
 
+def _dividing_keys(entries: Sequence[Entry]) -> list[str]:
+    """What only a later vlmx records, of a backend or of a user's code, is no difference."""
+    settings = list(map(_row_settings, entries))
+
+    def is_known(key: str) -> bool:
+        return not (is_code(key) or key.startswith(BACKEND)) or all(key in each for each in settings)
+
+    known = [{key: each[key] for key in filter(is_known, each)} for each in settings]
+    return [key for each in distinctions(known) for key in each]
+
+
 def _method(entry: Entry) -> str:
     if is_imported(entry.run) and entry.model is None:  # it is known to share its model only with itself
         return str(entry.run.path)
-    parts = [part for part in OF_THE_METHOD if part != "planner" or entry.has_planner]
-    return _text(_settings(entry, lambda key: part_of(key) in parts))
+    return comparable(
+        _settings(entry, lambda k: is_of_the_method(k) and (entry.has_planner or part_of(k) != "planner"))
+    )
 
 
 def _row_settings(entry: Entry) -> dict[str, Any]:
     return _settings(entry, lambda key: part_of(key) not in (*OF_THE_BENCHMARK, SEED))
 
 
-def _row_names(rows: Sequence[Sequence[Entry]]) -> list[str]:
+def row_names(rows: Sequence[Sequence[Entry]]) -> list[str]:
     """What a row's runs are all called, but for the words on their items and seeds."""
     has_many_models = len({row[0].model for row in rows}) > 1
     names = []
@@ -210,7 +234,3 @@ def _by_settings(names: Sequence[str], entries: Sequence[Entry], pick: Callable[
 
 def _settings(entry: Entry, is_wanted: Callable[[str], bool]) -> dict[str, Any]:
     return {key: value for key, value in entry.identity.settings.items() if is_wanted(key)}
-
-
-def _text(settings: Mapping[str, Any]) -> str:
-    return json.dumps(settings, sort_keys=True)

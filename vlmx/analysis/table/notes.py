@@ -1,18 +1,17 @@
 """What must travel with a table, so that none of its numbers is taken for more than it is."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 
 from vlmx.analysis.answers import is_imported
 from vlmx.analysis.entries import Entry, stale_caution
 from vlmx.analysis.policy.front import grouped
 from vlmx.analysis.table.columns import DENSE, Column, metric_title
-from vlmx.analysis.table.layout import OF_THE_BENCHMARK, OF_THE_METHOD, SEED, Arrangement, listed
+from vlmx.analysis.table.layout import OF_THE_BENCHMARK, OF_THE_FEEDING, SEED, Arrangement, is_of_the_method, listed
 from vlmx.core.declared import Effect
 from vlmx.runs.folder.holdout import holdout_notes
-from vlmx.runs.folder.identity import BACKEND
+from vlmx.runs.folder.identity import BACKEND, is_code
 from vlmx.runs.folder.imported.lmms_eval import NO_VIDEO
-from vlmx.runs.folder.names import keys_in, part_of, setting_words
+from vlmx.runs.folder.names import comparable, keys_in, model_name, part_of, setting_words
 
 SUBSET_MARK, ERROR_MARK = "†", "‡"
 _OF_THE_WEIGHTS = ("model.name", f"{BACKEND}model_revision", f"{BACKEND}dtype", "lmms_eval.model_args")
@@ -29,8 +28,8 @@ def subject_of(layout: Arrangement, columns: Sequence[Column]) -> str:
     averages = {name: entry.run.record.benchmark.average for entry, (_, name) in layout.places.items()}
     if macro := [name for name in averages if averages[name] == "macro"]:
         sentences.append(f"The overall score is the mean of the groups on {', '.join(macro)}.")
-    if len(models := {entry.model for entry in layout.places}) == 1 and None not in models:
-        sentences.append(f"The model is {models.pop()}.")
+    if len(grouped(layout.places, lambda e: model_name(e.identity.settings))) == 1 and (model := layout.at()[0].model):
+        sentences.append(f"The model is {model}.")
     return " ".join(sentences)
 
 
@@ -44,11 +43,14 @@ def notes_on(layout: Arrangement, columns: Sequence[Column]) -> Iterator[str]:
         yield f"{SUBSET_MARK} A subset, not comparable with published scores: {subsets}."
     if errors := those(lambda entry: entry.run.summary["n_errors"]):
         yield f"{ERROR_MARK} Items that ended in an error score 0: {errors}."
-    seeds = {entry: len(same) for same in grouped(layout.places, layout.places.__getitem__) for entry in same}
+    cells = grouped(layout.places, layout.places.__getitem__)
+    seeds = {entry: len(same) for same in cells for entry in same}
     if means := those(lambda entry: seeds[entry] > 1 and f"{seeds[entry]} seeds"):
         yield f"Means over {means}."
+    if idle := [same[0] for same in cells if len(same) > 1 and len(grouped(same, _replies)) == 1]:
+        yield f"The seeds gave the same replies, so they are not independent repeats: {layout.where(idle)}."
     is_all_dense = all(column.metric.startswith(DENSE) for column in columns)
-    if not is_all_dense and (methods := those(lambda entry: _unsaid_method(entry, layout.places[entry][0]))):
+    if methods := those(lambda entry: _unsaid_method(entry, layout.places[entry][0], is_all_dense)):
         yield f"Not the plain dense model: {methods}."
     if uneven := [name for name in layout.benchmarks if len({entry.items for entry in layout.at(None, name)}) > 1]:
         yield f"The rows hold different items of {', '.join(uneven)}, so no best is marked there."
@@ -81,11 +83,17 @@ def _subset(entry: Entry) -> str | None:
     )
 
 
-def _unsaid_method(entry: Entry, row: str) -> str | None:
+def _replies(entry: Entry) -> frozenset[tuple[str, int | None]]:
+    return frozenset((key, answer.said) for key, answer in entry.predicted.answers.items())
+
+
+def _unsaid_method(entry: Entry, row: str, is_dense_arm: bool) -> str | None:
     """A local model reuses features unless it is told not to, and a served one does not."""
-    if set(map(part_of, keys_in(row))) & {"cache_mode", "planner", "reducer", "method", "control"}:
-        return None
-    return f"control={entry.control}" if entry.role == "control" else entry.method if entry.role == "policy" else None
+    said = set(map(part_of, keys_in(row)))
+    if entry.role == "control":
+        return None if "control" in said else f"control={entry.control}"
+    telling = {"reducer"} if entry.reducer else {"cache_mode", "planner"} if entry.method == "reuse" else {"cache_mode"}
+    return None if is_dense_arm or entry.role != "policy" or said & {"method", *telling} else entry.method
 
 
 def _differences(layout: Arrangement) -> Iterator[str]:
@@ -94,13 +102,15 @@ def _differences(layout: Arrangement) -> Iterator[str]:
     named = {entry: keys_in(layout.places[entry][0]) for entry in entries}
     for key in dict.fromkeys(key for entry in entries for key in entry.identity.settings):
         holding = [entry for entry in entries if key in entry.identity.settings]
-        values = {entry: json.dumps(entry.identity.settings[key]) for entry in holding}
-        if key in _OF_THE_WEIGHTS:  # they differ between models as a matter of course
+        values = {entry: comparable(entry.identity.settings[key]) for entry in holding}
+        # These differ between rows as a matter of course.
+        if key in (*_OF_THE_WEIGHTS, *OF_THE_FEEDING) or (is_code(key) and part_of(key) != "benchmark"):
             rows = grouped(holding, lambda entry: layout.places[entry][0])
             holding = [entry for row in rows if len({values[each] for each in row}) > 1 for entry in row]
         elif (
             all(key in named[entry] or entry.identity.is_default(key) for entry in holding)
-            or part_of(key) in (*OF_THE_BENCHMARK, *OF_THE_METHOD, SEED, part_of(BACKEND))
+            or is_of_the_method(key)
+            or part_of(key) in (*OF_THE_BENCHMARK, SEED, part_of(BACKEND))
             or key in _SAID_OTHERWISE
             or holding[0].identity.has(key, Effect.SELECTING, Effect.PROBING)
         ):

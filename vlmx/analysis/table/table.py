@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from vlmx.analysis.entries import read_entries
 from vlmx.analysis.table.cells import Value, cells_of
 from vlmx.analysis.table.columns import Column, columns_of
-from vlmx.analysis.table.layout import lay_out
+from vlmx.analysis.table.layout import lay_out, row_names
 from vlmx.analysis.table.notes import notes_on, subject_of
 from vlmx.runs.folder.files import Run
 
@@ -20,6 +20,8 @@ class Table:
     subject: str
     models: Mapping[str, str]
     """By the name of the row, in the table's order."""
+    unlabelled: Sequence[str]
+    """What the rows would be called without `labels`."""
     cells: Mapping[Column, Mapping[str, Value]]
     notes: tuple[str, ...]
 
@@ -60,6 +62,7 @@ def make_table(
     return Table(
         subject=subject_of(layout, columns),
         models={row: "; ".join(dict.fromkeys(entry.model or "" for entry in layout.at(row))) for row in layout.rows},
+        unlabelled=row_names([layout.at(row) for row in layout.rows]),
         cells={column: cells_of(layout, column) for column in columns},
         notes=tuple(notes_on(layout, columns)),
     )

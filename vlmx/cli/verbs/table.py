@@ -23,5 +23,7 @@ def main(
     headings, *rows = text_rows(table, intervals, "{}*")
     print(format_table(headings, rows), end="\n\n")
     print("\n".join(map(plain, caption_of(table, intervals, best="*"))))
+    if labels is not None:  # they go by order, and a slip in it would give one model's scores to another
+        print("\n" + format_table(["Label", "Given to"], list(zip(table.models, table.unlabelled, strict=True))))
     if output is not None:
         print(f"\nWrote {plain(output)}")

@@ -142,7 +142,7 @@ def distinguishing_words(identities: Sequence[Identity]) -> list[list[str]]:
 
 def distinctions(settings: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """The differing settings that a user gave to all, and as few others as it takes to tell them all apart."""
-    texts = [{key: json.dumps(value) for key, value in each.items() if key != ITEMS} for each in settings]
+    texts = [{key: comparable(value) for key, value in each.items() if key != ITEMS} for each in settings]
 
     def kinds(keys: Sequence[str]) -> int:
         return len({tuple(each.get(key) for key in keys) for each in texts})
@@ -152,11 +152,17 @@ def distinctions(settings: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
     differing = [key for key in dict.fromkeys(key for each in texts for key in each) if kinds([key]) > 1]
     keys = [key for key in differing if all(key in each for each in texts) and not key.endswith(TARGET)]
-    keys = [key for key in keys if not rank(key)[0]]
+    # A reducer runs under cache_mode=dense, which alone would name it as the plain model.
+    keys = [key for key in keys if not rank(key)[0]] + [f"reducer.{TARGET}"]
     for key in sorted(differing, key=rank):
         if kinds([*keys, key]) > kinds(keys):
             keys.append(key)
     return [{key: each[key] for key in differing if key in keys and key in each} for each in settings]
+
+
+def comparable(value: Any) -> str:
+    """Equal for equal values: one folder holds 60 where another holds 60.0."""
+    return re.sub(r"(?<=\d)\.0(?=[,\]}]|$)", "", json.dumps(value, sort_keys=True))
 
 
 def _last_part(path: str) -> str:

@@ -40,6 +40,7 @@ class Wanted:
     read_back: Mapping[str, Any]
     """The job as vlmx 0.1 described one from Python."""
     reports_prompts: bool
+    has_chosen_name: bool
 
     def as_released(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
         """As 0.1 would have described it, if started in the same way as the run of `config`."""
@@ -68,6 +69,8 @@ def begin_or_resume(folder: Path, wanted: Wanted) -> RunRecord:
     # The rows go first: were the record first, a kill between the two would pass old rows off as new.
     _bring_up_to_date(folder, wanted, f"the code of {tuned[0].partition('.')[0]}" if tuned else None)
     record = _resumed(old, wanted.record, unchecked)
+    if wanted.has_chosen_name and wanted.record.name != old.name:
+        record = replace(record, name=wanted.record.name, arguments=wanted.record.arguments)
     if found:  # other code is another look at a holdout
         record = holdout.with_use(record)
     files.write_start(folder, record, wanted.config)

@@ -81,9 +81,17 @@ def load_sweep(folder: str | Path) -> Sweep:
         path=path,
         name=sweep.get("name", path.name),
         swept_keys=tuple(sweep.get("swept_keys", ())),
-        runs=tuple(map(load_run, cells)),
+        runs=tuple(as_swept(path, map(load_run, cells))),
         missing=missing,
     )
+
+
+def as_swept(folder: Path, runs: Iterable[Run]) -> list[Run]:
+    """A folder's runs in the order that their values were typed. vlmx 0.1 listed no cells, but began them in it."""
+    if (sweep := read_sweep(folder)) is None:
+        return list(runs)
+    places = {name: place for place, name in enumerate(sweep.get("cells", ()))}
+    return sorted(runs, key=lambda run: (places.get(run.path.name, -1), run.record.started_at))
 
 
 def begin_sweep(folder: Path, name: str, swept_keys: list[str]) -> dict[str, Any]:

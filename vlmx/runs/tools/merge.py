@@ -11,9 +11,9 @@ from typing import Any
 from vlmx.core.errors import UsageError
 from vlmx.runs.folder.files import Run, ended_at, load_run, require_unused, write_results, write_start, writing
 from vlmx.runs.folder.identity import conflicts, describe_differences
-from vlmx.runs.folder.names import benchmark_title
+from vlmx.runs.folder.names import benchmark_title, words_of
 from vlmx.runs.folder.record import with_environment
-from vlmx.runs.folder.sweep import begin_sweep, cell_folder_name
+from vlmx.runs.folder.sweep import begin_sweep, cell_folder_name, read_sweep
 from vlmx.scoring.rows import score_row
 
 
@@ -33,7 +33,7 @@ def merge_cells(runs: Sequence[Run], folder: Path) -> list[Run]:
             _require_complete(cell)
         except UsageError as error:
             raise UsageError(f"In the cell {_unsharded(cell[0])}: {error}") from None
-    swept = [dict(word.partition("=")[::2] for word in _unsharded(cell[0]).split()) for cell in cells]
+    swept = [_swept(cell[0]) for cell in cells]
     if len(set(map(cell_folder_name, swept))) < len(cells):
         return [merge(runs, folder)]  # two cells of one name differ in something else, which this explains
     with writing(folder):
@@ -74,8 +74,19 @@ def merge(shards: Sequence[Run], folder: Path, sweep: Mapping[str, Any] | None =
 
 
 def _unsharded(shard: Run) -> str:
-    words = (word for word in shard.record.name.split() if not word.startswith("shard."))
-    return " ".join(words) or benchmark_title(shard)
+    """A sweep over nothing but shards is one run, and its name is that run's."""
+    names = (shard.record.name, (shard.record.sweep or {}).get("name", ""))
+    kept = (" ".join(word for word in words_of(name) if not word.startswith("shard.")) for name in names)
+    return next(filter(None, kept), benchmark_title(shard))
+
+
+def _swept(shard: Run) -> dict[str, str]:
+    """A cell's name holds its values, unless `name=` gave it another."""
+    keys = (read_sweep(shard.path.parent) or {}).get("swept_keys", ())
+    named = dict(word.partition("=")[::2] for word in words_of(_unsharded(shard)))
+    typed = dict(word.lstrip("+").partition("=")[::2] for word in shard.record.arguments or ())
+    values = {key: named.get(key, typed.get(key, "")) for key in keys if not key.startswith("shard.")}
+    return values if values.keys() - named.keys() else named
 
 
 def _require_complete(shards: Sequence[Run]) -> None:
