@@ -200,6 +200,7 @@ def test_users_text_stays_text(models, tmp_path):
 
 
 @pytest.mark.skipif(shutil.which("pdflatex") is None, reason="LaTeX is not installed")
+@pytest.mark.slow
 def test_the_latex_compiles_within_the_margins(models, study, tmp_path):
     vlmx.table(models, tmp_path / "a.tex", labels=HOSTILE)
     vlmx.table(models, tmp_path / "c.tex", labels=["Qwen2.5-VL-7B-Instruct-with-a-long-tail", "b"], columns="groups")

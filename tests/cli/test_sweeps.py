@@ -165,6 +165,7 @@ def test_the_refresh_recipe_refreshes_at_each_interval(recipe):
     assert all_fresh == {0: [0], 2: [0, 2, 4, 6], 3: [0, 3, 6], 4: [0, 4], 6: [0, 6]}
 
 
+@pytest.mark.slow
 def test_the_threshold_recipe_bounds_the_age_of_a_block(recipe):
     rows = recipe("threshold_grid", "planner.statistic", "planner.shifted_threshold", "planner.max_age")
     assert {key: row["plan"]["longest_stale_run"] for key, row in rows.items()} == {
@@ -173,12 +174,14 @@ def test_the_threshold_recipe_bounds_the_age_of_a_block(recipe):
     assert rows["max_abs", 16, None]["reuse_ratio_mean"] < rows["max_abs", 128, None]["reuse_ratio_mean"]
 
 
+@pytest.mark.slow
 def test_the_baseline_recipe_shows_so_many_frames_and_reuses_nothing(recipe):
     rows = recipe("dense_baselines", "frame_count")
     shown = {count: (len(row["frame_times_s"]), row["plan"]) for count, row in rows.items()}
     assert shown == {count: (count, None) for count in (1, 2, 3, 4, 6, 8)}
 
 
+@pytest.mark.slow
 def test_the_controls_recipe_applies_each_control(recipe):
     rows = recipe("controls", "control")
     times = {control: row["frame_times_s"] for control, row in rows.items()}
@@ -189,6 +192,7 @@ def test_the_controls_recipe_applies_each_control(recipe):
     assert planned["fresh_bits"] != scattered["fresh_bits"] and len(rows) == 6
 
 
+@pytest.mark.slow
 def test_sweeping_a_planner_on_a_holdout_needs_an_override_and_uses_are_counted(call, reader, tmp_path):
     (tmp_path / "my_holdout_v1.toml").write_text('benchmark = "custom"\nitem_ids = ["v0q0", "v1q0"]\n')
     common = [*reader, "logger=none", "manifest=my_holdout_v1.toml"]
@@ -231,6 +235,7 @@ def test_parallel_shards_of_a_sweep_on_a_new_store_and_database(tiny_model, tmp_
     assert sum(child.data.metrics["frames_encoded"] for child in children.values()) == 3 * 8
 
 
+@pytest.mark.slow
 def test_a_local_submitit_job_survives_a_slow_submitter(call, reader, monkeypatch):
     from submitit.core.utils import JobPaths
 

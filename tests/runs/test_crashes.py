@@ -66,6 +66,7 @@ def test_twenty_hard_kills_end_in_the_rows_of_an_unbroken_run(tmp_path):
     assert asked(broken) <= 120 + 20  # at most the one item in flight at each kill
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing(tmp_path):
     write_table(tmp_path, videos=5, questions=4)
     unbroken, full = tmp_path / "unbroken", tmp_path / "full"

@@ -45,6 +45,7 @@ def test_a_resume_asks_only_what_failed_and_only_of_the_same_model(run, server, 
     assert (len(server.questions), metrics["accuracy"], metrics["completion_tokens"]) == (4, 1, 6)
 
 
+@pytest.mark.slow
 def test_cells_that_differ_share_no_reply(run, server, tmp_path):
     swept = ("system_prompt=null,Brief", "temperature=null,1", "fit=letterbox,crop")
     assert run("-m", "limit=1", "frame_size=64", *swept).status == 0
