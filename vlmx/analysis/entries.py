@@ -2,8 +2,8 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -178,12 +178,19 @@ class Entry:
 def read_entries(runs: Sequence[Run]) -> list[Entry]:
     """A run that was named twice, as by its own folder and its sweep's, counts once."""
     distinct = list({run.path.resolve(): run for run in runs}.values())
-    identities = aligned([run.record.identity for run in distinct])
-    with ExitStack() as stack:
-        if gc.isenabled():  # it would walk a large sweep's million answers again and again, and find no cycle
-            gc.disable()
-            stack.callback(gc.enable)
-        return list(map(_read_entry, distinctly_named(distinct), identities))
+    return list(map(_read_entry, distinctly_named(distinct), aligned([run.record.identity for run in distinct])))
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """While entries are held. Python would walk a large sweep's million answers again and again, and find no cycle."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def stale_caution(entries: Iterable[Entry]) -> str | None:

@@ -13,7 +13,7 @@ from markupsafe import Markup, escape
 
 from vlmx.analysis import wording
 from vlmx.analysis.comparison import UNCORRECTED
-from vlmx.analysis.entries import read_entries
+from vlmx.analysis.entries import read_entries, without_collection
 from vlmx.analysis.escaping import visible
 from vlmx.analysis.item.frames import DROPPED_RGB, REUSED_RGB
 from vlmx.analysis.report import figures, tables
@@ -48,6 +48,7 @@ class Report:
     """Where in MLflow the files went."""
 
 
+@without_collection()
 def write_report(
     runs: Sequence[Run], folder: Path, *, max_examples: int = 100, thumbnail_budget_s: float = 60.0
 ) -> Report:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from vlmx.analysis.entries import read_entries
+from vlmx.analysis.entries import read_entries, without_collection
 from vlmx.analysis.table.cells import Value, cells_of
 from vlmx.analysis.table.columns import Column, columns_of
 from vlmx.analysis.table.layout import lay_out, row_names
@@ -50,6 +50,7 @@ class Table:
         return DataFrame(self.records()).set_index("run")
 
 
+@without_collection()
 def make_table(
     runs: Sequence[Run],
     kind: str,
