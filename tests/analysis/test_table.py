@@ -80,6 +80,17 @@ def test_a_lead_on_every_item_counts_though_the_intervals_overlap(tmp_path):
     assert best_of(vlmx.table([*runs, other])) == [] and best_of(vlmx.table(runs[0])) == []
 
 
+def test_rows_are_paired_by_item_though_their_videos_lie_in_other_folders(tmp_path):
+    runs = []
+    for right, folder_of in ((62, lambda n: "videos"), (50, lambda n: f"{199 - n}")):
+        for n in range(100):
+            (tmp_path / f"{right}" / folder_of(n)).mkdir(parents=True, exist_ok=True)
+        rows = [choice_row(n, video=f"{folder_of(n)}/{n}.mp4") for n in range(100)]
+        table = write_table(tmp_path / f"{right}/kitchen.jsonl", rows)
+        runs.append(run(table, tmp_path / f"run{right}", answering(f"m{right}", range(right), 100)))
+    assert best_of(vlmx.table(runs)) == ["model=m62"]
+
+
 def test_no_best_rests_on_errors_or_on_other_items(tmp_path):
     table = table_in(tmp_path)
     strong = run(table, tmp_path / "strong", answering("strong", range(36)))

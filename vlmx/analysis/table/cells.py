@@ -62,6 +62,8 @@ def cells_of(layout: Arrangement, column: Column) -> dict[str, Value]:
 def _is_better(best: Sequence[Stratum], rival: Sequence[Entry], column: Column) -> bool:
     """A lead must not rest on the rival's errors, so here they count as right."""
     theirs = _averaged([_strata(entry, column, error_score=1.0) for entry in rival])
+    if [counts.tolist() for _, counts in best] != [counts.tolist() for _, counts in theirs]:
+        return False  # the runs disagree on which items share a video
     leads = [(ours - sums, counts) for (ours, counts), (sums, _) in zip(best, theirs, strict=True)]
     return difference_interval(leads)[0] > 0
 
@@ -79,7 +81,7 @@ def _errors(entry: Entry, column: Column) -> int:
 
 
 def _strata(entry: Entry, column: Column, error_score: float = 0.0) -> list[Stratum]:
-    """Sorted, so that runs of the same items line up whatever their order."""
+    """Sorted, so that runs of the same items line up whatever their order, and wherever their videos lie."""
     if (arm := _arm(entry, column)) is None:
         return []
     metric, answers = column.metric.removeprefix(DENSE), arm.part(column.part)
@@ -95,7 +97,8 @@ def _strata(entry: Entry, column: Column, error_score: float = 0.0) -> list[Stra
     else:
         scored = credited(answers, score_of, by_pair=False)
     is_macro = column.part is None and entry.run.record.benchmark.average == "macro"
-    return strata_of(sorted((answer.group if is_macro else "", answer.unit, score) for answer, score in scored))
+    scored.sort(key=lambda pair: pair[0].unit if metric == "pair_accuracy" else str(pair[0].item_id))
+    return strata_of((answer.group if is_macro else "", answer.unit, score) for answer, score in scored)
 
 
 def _averaged(by_seed: Sequence[Sequence[Stratum]]) -> list[Stratum]:

@@ -29,7 +29,7 @@ def caption_of(table: Table, intervals: bool, best: str = "Bold") -> list[str]:
     if scores := [cells for column, cells in table.cells.items() if column.is_score]:
         method += ["Brackets hold 95% intervals, over videos or pairs."] * intervals
         if any(cell.is_best for cells in scores for cell in cells.values()):
-            method.append(f"{best}: better than every other row by the paired 95% interval.")
+            method.append(f"{best}: better than every other row of its column by the paired 95% interval.")
         elif any(len(cells) > 1 for cells in scores):
             method.append("No row is shown to be the best by a paired 95% interval.")
     return [" ".join([table.subject, *method]), *table.notes]
