@@ -9,4 +9,4 @@ if [[ ${1:-} == --vllm ]]; then
 fi
 .venv/bin/python -m compileall -q vlmx  # or each process that a test starts may compile it again
 # One thread a worker: torch's threads spin against each other when there are more of them than cores.
-OMP_NUM_THREADS=1 exec .venv/bin/python -m pytest -q -n 2 --dist loadfile "$@"
+OMP_NUM_THREADS=1 exec .venv/bin/python -m pytest -q -n 2 --dist worksteal "$@"

@@ -52,6 +52,7 @@ def test_a_sweeps_cells_have_one_name_everywhere(data, call, tmp_path):
     assert vlmx.load_run(tmp_path / "again").record.settings == sweep.runs[2].record.settings
 
 
+@pytest.mark.slow
 def test_cells_of_two_sweeps_are_told_apart_by_what_was_typed(data, call, tmp_path):
     for tokens in (4, 5):
         assert call("-m", *data, f"max_tokens={tokens}", "frame_count=1,2", f"output_dir={tokens}").status == 0
@@ -62,6 +63,7 @@ def test_cells_of_two_sweeps_are_told_apart_by_what_was_typed(data, call, tmp_pa
     assert [each.record.name for each in vlmx.load_sweep(tmp_path / "own")] == ["1 frames", "2 frames"]
 
 
+@pytest.mark.slow
 def test_a_cells_arguments_repeat_its_words_and_hold_no_key(data, call, tmp_path):
     swept = "system_prompt=Be brief (please),007"
     assert call("-m", *data, swept, "output_dir=s").status == 0

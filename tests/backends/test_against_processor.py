@@ -94,6 +94,7 @@ def letterboxed(frame, size):
 
 
 @pytest.mark.parametrize("family", QWENS)
+@pytest.mark.slow
 def test_every_input_and_fit_gives_the_processors_tokens_and_logprobs(checkpoint, video, monkeypatch, family):
     folder, model, processor = checkpoint(family)
     size = 112 if family.startswith("qwen2") else 128

@@ -124,6 +124,7 @@ def test_products_and_host_reads_grow_with_neither_frames_nor_questions(
 
 
 @pytest.mark.parametrize("cache_mode", ["default", "sparse"])
+@pytest.mark.slow
 def test_running_out_of_memory_fails_only_the_item_that_does_not_fit_alone(tiny_model, tmp_path, cache_mode):
     table, model = clips_table(tmp_path, (8, 8, 8)), vlmx.LocalModel(tiny_model(), device="cpu", batch_size=64)
     table.write_text(table.read_text().replace('it? What is it? Say. "', f'it? {"So long. " * 40}"', 1))

@@ -138,6 +138,7 @@ def test_real_parts_from_the_command_line(call, tmp_path, tiny_model):  # noqa: 
         assert all(any(low <= time_s <= high for low, high in row["windows_s"]) for time_s in row["frame_times_s"])
 
 
+@pytest.mark.slow
 def test_every_model_can_be_a_part(call):  # noqa: F811
     for file in (resources.files("vlmx.conf") / "model").iterdir():
         name = file.name.removesuffix(".yaml")

@@ -86,6 +86,7 @@ def test_identity_holds_under_every_kind_of_prompt(tiny_model, tmp_path, family,
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_identity_passes_rounding_and_notices_lost_tokens(tiny_model, tmp_path, monkeypatch, family, dtype):
     model, clip = vlmx.LocalModel(tiny_model(family), device="cpu", dtype=dtype), moving_patch(tmp_path / "clip.mp4")
     settings = {"frame_size": FRAME_SIZES[family], "max_tokens": 1}

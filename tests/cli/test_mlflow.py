@@ -57,6 +57,7 @@ def states(runs):
     return {name: run.info.status for name, run in runs.items()}
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_true_times_when_resumed_copied_and_sent_later(call, reader, tracked, shown, tmp_path):
     before_ms = time.time() * 1000
     assert call("-m", *reader, "logger=none", "seed=0,1", "output_dir=sweep").status == 0

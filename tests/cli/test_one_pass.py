@@ -91,6 +91,7 @@ def test_a_failing_cell_spares_the_others_and_a_wider_sweep_computes_only_what_i
     assert work["encoded"] == 8
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_resumes_with_each_cell_where_it_was(call, common, work, monkeypatch):
     sweep, encode = ["-m", *common, CELLS[0], "feature_replay=false", "output_dir=sweep"], LocalEncoder.encode
 
@@ -106,6 +107,7 @@ def test_an_interrupted_sweep_resumes_with_each_cell_where_it_was(call, common, 
     assert "Resuming: 12 of 18" in call(*sweep).err and work["encoded calls"] == 3
 
 
+@pytest.mark.slow
 def test_merge_joins_a_sweep_of_cells_by_shards(call, common, tmp_path):
     sweep = ["-m", *common, "planner.refresh_interval=0,2"]
     assert call(*sweep, "shard.index=0,1", "shard.count=2", "output_dir=shards").status == 0

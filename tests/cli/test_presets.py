@@ -67,6 +67,7 @@ def test_a_parts_own_overrides_win_and_are_still_checked():
         job_of("preset=lmms_eval fps=1 frame_count=4")
 
 
+@pytest.mark.slow
 def test_a_sweep_over_presets_prints_and_records_each_ones_departures(call, tmp_path, tiny_model):
     table = write_table(tmp_path, videos=1, questions=1)
     common = ["benchmark=custom", f"benchmark.path={table}", "allow_dirty=true", "logger=none", "output_dir=out"]

@@ -89,6 +89,7 @@ def test_a_failed_job_is_marked_and_the_others_go_on(call, reader, tracked, shar
     assert children["frame_count=2"].data.metrics["group/shape_trend/accuracy"] == 0.5
 
 
+@pytest.mark.slow
 def test_a_cell_that_failed_and_then_ran_is_one_child(call, reader, tracked, shared_uri, tmp_path):
     sweep = ["-m", *reader, *tracked, "limit=2,6", "output_dir=sweep"]
     (tmp_path / "v2.mp4").rename(tmp_path / "away")
@@ -98,6 +99,7 @@ def test_a_cell_that_failed_and_then_ran_is_one_child(call, reader, tracked, sha
     assert [child.info.status for child in family(shared_uri, tmp_path.name)[1].values()] == ["FINISHED"] * 2
 
 
+@pytest.mark.slow
 def test_an_mlflow_failure_loses_nothing_and_log_sends_the_runs_later(call, reader, tracked, shared_uri, tmp_path):
     (tmp_path / "broken.db").write_text("not a database" * 99)
     done = call("-m", *reader, "logger.tracking_uri=broken.db", "seed=0,1", "output_dir=sweep")
