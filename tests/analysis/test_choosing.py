@@ -94,13 +94,15 @@ def test_the_printed_command_runs_the_winner_on_the_holdout(study, call, tmp_pat
     quiet = ("logger=none", "allow_dirty=true")
     model = ("~model", "+model._target_=tests.support.scripted.Scripted", "+model.name=my model")
     data = ("benchmark=custom", f"benchmark.path={study.parent / 'data/questions.jsonl'}", "manifest=my_dev.toml")
-    swept = call(*model, *data, *quiet, "planner=max_abs", "planner.max_age=2", "frame_count=5", "output_dir=my dev")
+    asking = ("frame_count=5", r"system_prompt='It\'s \${seed}, in so many letters.'")
+    swept = call(*model, *data, *quiet, *asking, "planner=max_abs", "planner.max_age=2", "output_dir=my dev")
     assert swept.status == 0, swept.err
     printed = call("select", "runs=my dev", "name=best").out.splitlines()[-1]
     assert call(*shlex.split(printed)[3:], *quiet, "output_dir=final").status == 0
     dev, final = load_run(tmp_path / "my dev"), load_run(tmp_path / "final")
     differing = {key for key, value in dev.record.settings.items() if final.record.settings[key] != value}
     assert differing == {"manifest", "items_digest"} and final.record.manifest["role"] == "holdout"
+    assert final.record.settings["system_prompt"] == "It's ${seed}, in so many letters."
     comments = [
         line[2:] for line in (tmp_path / "my dev/conf/planner/best.yaml").read_text().splitlines() if line[0] == "#"
     ]

@@ -228,6 +228,16 @@ def test_replies_are_whole_and_harmless_and_their_reading_is_explained(call, tmp
     assert "\\x1b[2J\\x1b]0;title\\x07Well\\r\n\n" + "hm " * 3000 in outs[0]
 
 
+def test_a_damaged_row_is_refused_by_its_line(call, tmp_path):
+    table = scripted.write_table(tmp_path / "q.jsonl", [scripted.choice_row(n) for n in range(2)])
+    scripted.run(table, tmp_path / "run", scripted.Replies({"q0": "A", "q1": "B"}))
+    first, second = (results := tmp_path / "run/results.jsonl").read_bytes().splitlines(keepends=True)
+    results.write_bytes(first + second[:60] + b"\n")
+    assert "Read as: A." in call("show", "runs=run", "item=q0").out
+    status, _, err = call("show", "runs=run", "item=q1")
+    assert status == 2 and "Line 2 of run/results.jsonl is damaged" in err
+
+
 def test_a_retrievers_grounding_run(call, tmp_path):
     colour_video(tmp_path / "v.mp4", 40, [("red", 10, 20)])
     row = {"id": "q", "video": "v.mp4", "question": "red", "start_s": 10, "end_s": 20}

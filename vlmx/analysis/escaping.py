@@ -27,10 +27,6 @@ def visible(text: str, keep: str = "") -> str:
     )
 
 
-def shortened(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length - 1]}…"
-
-
 def latex_text(text: str) -> str:
     return re.sub(r"(?<=-)(?=-)|(?<=')(?=')", "{}", visible(text).translate(_LATEX))  # or they join as ligatures
 

@@ -6,15 +6,13 @@ from importlib import resources
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from vlmx.cli.verbs import VERBS
 from vlmx.core.checks import suggestion
 from vlmx.core.errors import UsageError
+from vlmx.core.quoting import override_value, quote
 
-KEYWORDS = ("null", "true", "false", "inf", "nan")
-"""Words that Hydra reads as values, in any case, unless they are quoted."""
 _MULTIRUN = ("-m", "--multirun")
 _FLAGS_WITH_VALUES = (
     *("--config-dir", "-cd", "--config-name", "-cn", "--config-path", "-cp"),
@@ -86,19 +84,13 @@ def _words(value: str, is_sweep: bool) -> str:
 
     def listed(text: str) -> str:
         return ",".join(
-            quoted or as_text(bare.strip()) for quoted, bare in _LISTED.findall(text) if quoted or bare.strip()
+            quoted or override_value(bare.strip()) for quoted, bare in _LISTED.findall(text) if quoted or bare.strip()
         )
 
     if value[0] == "[" and value[-1] == "]":
         lists = re.split(r"\]\s*,\s*\[", value[1:-1]) if is_sweep else [value[1:-1]]
         return ",".join(f"[{listed(text)}]" for text in lists)
-    return value if value == "null" else listed(value) if is_sweep else as_text(value)
-
-
-def as_text(text: str) -> str:
-    """Quoted, unless Hydra reads it as text anyway."""
-    is_bare = re.fullmatch(r"[A-Za-z/][\w:./-]*", text, re.ASCII) and text.lower() not in KEYWORDS
-    return text if is_bare else quote(text)
+    return value if value == "null" else listed(value) if is_sweep else override_value(value)
 
 
 def _parses(override: str, *, allow_sweep: bool) -> bool:
@@ -114,7 +106,3 @@ def _exists(path: str) -> bool:
         return Path(path).exists()
     except OSError:
         return False
-
-
-def quote(text: str) -> str:
-    return str(QuotedString(text, Quote.single).with_quotes())

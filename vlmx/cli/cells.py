@@ -13,10 +13,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.utils import get_object
 from omegaconf import DictConfig
 
-from vlmx.cli.arguments import as_text
 from vlmx.cli.config import key_declarations, resolved
 from vlmx.core.declared import Effect
 from vlmx.core.errors import UsageError
+from vlmx.core.quoting import override_value
 from vlmx.core.secrets import masked, without_secrets
 from vlmx.core.values import digest
 from vlmx.runs.folder.sweep import cell_folder_name
@@ -103,7 +103,7 @@ def _as_typed(override: str) -> str:
     value = OverridesParser.create().parse_override(override).value()
     if not isinstance(value, str) or "${" in value:
         return override
-    return f"{override.partition('=')[0]}={as_text(value)}"
+    return f"{override.partition('=')[0]}={override_value(value)}"
 
 
 def _shares_passes(cell: ComposedCell) -> bool:

@@ -3,13 +3,14 @@
 import logging
 import os
 import re
-import shlex
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tqdm import tqdm
+
+from vlmx.core.quoting import shell_word
 
 _WIDEST_CELL = 64
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -37,7 +38,7 @@ def _wrapped(cell: str) -> str:
 def command(*arguments: object) -> str:
     """A vlmx command to paste, begun the way that this one was."""
     program = os.environ.get("VLMX_COMMAND") or ("vlmx" if Path(sys.argv[0]).name == "vlmx" else "python -m vlmx")
-    return " ".join([program, *(shlex.quote(str(argument)) for argument in arguments)])
+    return " ".join([program, *(shell_word(str(argument)) for argument in arguments)])
 
 
 def print_error(message: object) -> None:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from vlmx.analysis.answers import FAILED, UNPARSED, Arm
 from vlmx.analysis.item.lookup import rows_of
 from vlmx.analysis.policy.front import T, grouped
-from vlmx.analysis.report.commands import override_value, shell_word
 from vlmx.analysis.report.sections import Line, Section
+from vlmx.core.quoting import override_value, shell_word
 from vlmx.core.records import Row
 
 KINDS = {

@@ -18,10 +18,11 @@ from matplotlib.ticker import NullLocator
 from matplotlib.transforms import Bbox, ScaledTranslation, Transform
 
 from vlmx.analysis.entries import Score
-from vlmx.analysis.escaping import shortened, visible
+from vlmx.analysis.escaping import visible
 from vlmx.analysis.policy.front import grouped
 from vlmx.analysis.report.names import wrapped
 from vlmx.analysis.report.sections import Line, Section
+from vlmx.runs.folder.names import shortened
 
 # Okabe and Ito's colours. Shapes differ too, so the figures survive greyscale print.
 BLUE, PALE_BLUE, ORANGE, INK, GREY = "#0072B2", "#86BBDD", "#D55E00", "#222222", "#777777"

@@ -9,10 +9,10 @@ from typing import Any
 from vlmx.analysis.entries import Entry
 from vlmx.analysis.item.lookup import rows_of
 from vlmx.analysis.policy.front import grouped
-from vlmx.analysis.report.commands import shell_word
 from vlmx.analysis.report.models import is_retriever
 from vlmx.analysis.report.names import tag_ranges
 from vlmx.analysis.report.sections import Line
+from vlmx.core.quoting import shell_word
 from vlmx.core.secrets import masked, without_secrets
 from vlmx.core.settings import DECODING, PIXEL_BOUNDS
 from vlmx.runs.folder.identity import flatten

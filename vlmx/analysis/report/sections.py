@@ -27,7 +27,6 @@ class Line:
     entry: Entry
     tag: str
     """Unique in the report, such as P3. Figures and tables refer to runs by it."""
-    label: str
     method: str
     protocol: str
     """What sets its model and protocol apart in the section; empty if all share one."""
@@ -38,6 +37,10 @@ class Line:
     versus_name: str
     is_repeat: bool
     """An earlier policy has the same plans."""
+
+    @property
+    def label(self) -> str:
+        return self.entry.run.record.name
 
     @property
     def title(self) -> str:
@@ -192,7 +195,6 @@ def _lines(trade: TradeOff, protocol: str, tags_used: Counter[str]) -> Iterator[
         yield Line(
             entry=entry,
             tag=tag,
-            label=entry.run.record.name,
             method=trade.method_of(entry),
             protocol=protocol,
             standing=standings.get(entry, ""),

@@ -8,10 +8,10 @@ from typing import Any
 import yaml
 
 from vlmx.benchmarks.slices.manifests import load_manifest
-from vlmx.cli.arguments import as_text
 from vlmx.cli.config import key_declarations
 from vlmx.core.declared import Effect
 from vlmx.core.errors import UsageError
+from vlmx.core.quoting import override_value
 from vlmx.core.values import TARGET
 from vlmx.runs.folder.describe import as_json
 from vlmx.runs.folder.files import Run
@@ -87,4 +87,4 @@ def _typed(value: Any) -> str:
     """In Hydra's override grammar."""
     if isinstance(value, list):
         return f"[{','.join(map(_typed, value))}]"
-    return as_text(value) if isinstance(value, str) else json.dumps(value)
+    return override_value(value) if isinstance(value, str) else json.dumps(value)

@@ -8,10 +8,10 @@ from vlmx.analysis.policy.choosing import Choice, Rule, choose_policy
 from vlmx.analysis.policy.costs import Cost
 from vlmx.analysis.policy.front import Point, Policy
 from vlmx.analysis.policy.policy_file import config_group, write_policy
-from vlmx.cli.arguments import KEYWORDS
 from vlmx.cli.terminal import command, format_table, plain
 from vlmx.cli.verbs.holdout_command import UNKNOWN_HOLDOUT, holdout_overrides, shipped_options
 from vlmx.core.errors import UsageError
+from vlmx.core.quoting import KEYWORDS
 from vlmx.runs.folder.finding import find_runs
 from vlmx.runs.folder.names import benchmark_title
 

@@ -68,10 +68,13 @@ def setting_words(settings: Mapping[str, Any]) -> list[str]:
     """As they would be typed: a part by its class, and a long value by its start."""
     words = []
     for key, value in settings.items():
-        text = setting_text(key, value)
-        short = text if len(text) <= _LONGEST_ARGUMENT else f"{text[: _LONGEST_ARGUMENT - 1]}…"
+        short = shortened(setting_text(key, value), _LONGEST_ARGUMENT)
         words.append(masked(f"{key.removesuffix(f'.{TARGET}')}={short}"))
     return words
+
+
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
 def setting_text(key: str, value: Any) -> str:
