@@ -128,6 +128,11 @@ def test_the_models_own_words_are_kept_and_a_failed_request_is_an_error(call):
     assert replies[""]["options"] == ["Apples.", "Pears.", "Apples.", "A. B. C."]
 
 
+def test_show_says_what_a_log_does_not_hold(call):
+    out = call("show", f"runs={log_of('quiz')}", "item=quiz:0").out
+    assert "Video: not recorded" in out and "Read as: C. a plum (wrong)" in out and "No picture. An imported" in out
+
+
 def test_a_real_models_limited_run_is_a_subset_with_its_settings():
     (run,) = find_runs([LOGS / "tiny-qwen"])
     assert run.summary["coverage"]["label"] == "subset: 3 of 2700 items" and not run.summary["stopped_early"]

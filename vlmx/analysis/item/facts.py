@@ -44,7 +44,8 @@ def _item(row: Row) -> Iterator[Fact]:
     yield Fact("Group", row["group"])
     if row["pair_id"] is not None:
         yield Fact("Pair", row["pair_id"])
-    yield Fact("Video", row["video"] + ("" if row["duration_s"] is None else f" ({row['duration_s']:.2f} s)"))
+    length = "" if row["duration_s"] is None else f" ({row['duration_s']:.2f} s)"
+    yield Fact("Video", (row["video"] or "not recorded") + length)
     start_s, end_s = row["clip_start_s"], row["clip_end_s"]
     if (start_s, end_s) != (None, None):
         yield Fact("Clip", f"{start_s or 0:.2f} s to {'the end' if end_s is None else f'{end_s:.2f} s'}")
