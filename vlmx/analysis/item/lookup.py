@@ -17,7 +17,8 @@ def rows_of(run: Run, item_ids: Collection[str]) -> dict[str, Row]:
 
 def rows_of_item(runs: Sequence[Run], item_id: str) -> list[tuple[Run, Row]]:
     """Of the runs that have one. A shard, a subset or an unfinished run may not."""
-    found, other_ids = [], {}
+    found: list[tuple[Run, Row]] = []
+    other_ids: dict[str, None] = {}
     for run in runs:
         rows, passed = _search(run, {item_id})
         found += [(run, row) for row in rows.values()]
